@@ -1,0 +1,136 @@
+//! A request, and what the command table says about it.
+
+mod keys;
+mod table;
+
+use std::{str::FromStr, time::Duration};
+
+use smallvec::SmallVec;
+pub use table::{Class, Flags, Spec};
+
+/// Lua's `unpack` fails a little under 8,000 values.
+pub const MAX_LUA_ARGS: usize = 7900;
+
+/// Flags under which the arguments decide the class.
+const DEPENDS_ON_ARGS: Flags = Flags::NEEDS_STORE.or(Flags::BIT_FIELDS).or(Flags::BLOCKS_OPTION);
+
+/// One request, borrowed from its caller. It has no `Debug`, as it may hold a password.
+#[derive(Clone)]
+pub struct Command<'a> {
+    args: SmallVec<[&'a [u8]; 4]>,
+    spec: &'static Spec,
+}
+
+impl<'a> Command<'a> {
+    /// Looks a request up in the table.
+    #[inline]
+    pub fn new(args: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let args: SmallVec<_> = args.into_iter().collect();
+        Self { spec: Spec::of(&args), args }
+    }
+
+    /// Its words, the name first.
+    #[inline]
+    pub fn args(&self) -> &[&'a [u8]] {
+        &self.args
+    }
+
+    /// Its row in the table.
+    #[inline]
+    pub fn spec(&self) -> &'static Spec {
+        self.spec
+    }
+
+    /// About how many bytes it takes on the wire.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.args.iter().map(|arg| arg.len() + 8).sum()
+    }
+
+    /// Its class, given its arguments.
+    #[inline]
+    pub fn class(&self) -> Class {
+        if !self.spec.has(DEPENDS_ON_ARGS) && self.args.len() <= MAX_LUA_ARGS {
+            return self.spec.class;
+        }
+        let stores = |arg: &&[u8]| {
+            arg.eq_ignore_ascii_case(b"store") || arg.eq_ignore_ascii_case(b"storedist")
+        };
+        match self.spec.class {
+            Class::Write if self.spec.has(Flags::NEEDS_STORE) && !self.args.iter().any(stores) => {
+                Class::Read
+            }
+            Class::Write if !self.fits_lua() => Class::Bare,
+            class => class,
+        }
+    }
+
+    /// Whether Lua can run this read or write, and give its exact reply.
+    pub fn fits_lua(&self) -> bool {
+        let too_wide = |arg: &&[u8]| match arg {
+            [b'i' | b'I' | b'u' | b'U', bits @ ..] => {
+                number::<u8>(bits).is_some_and(|bits| bits > 53)
+            }
+            _ => false,
+        };
+        self.args.len() <= MAX_LUA_ARGS
+            && !self.spec.has(Flags::NO_LUA)
+            && self.blocks_for().is_none()
+            && !(self.spec.has(Flags::BIT_FIELDS) && self.args.iter().skip(2).any(too_wide))
+    }
+
+    /// Whether it has as many words as its row asks for.
+    pub fn arity_holds(&self) -> bool {
+        let least = self.spec.arity.unsigned_abs() as usize;
+        self.args.len() == least || (self.spec.arity < 0 && self.args.len() > least)
+    }
+
+    /// Whether it has more words than it needs.
+    pub fn has_options(&self) -> bool {
+        self.args.len() > self.spec.arity.unsigned_abs() as usize
+    }
+
+    /// How long the server may hold it. `Duration::MAX` is for ever.
+    #[inline]
+    pub fn blocks_for(&self) -> Option<Duration> {
+        let last = self.args.len().checked_sub(1)?;
+        let (at, unit) = if self.spec.has(Flags::BLOCKS_LAST) {
+            (last, 1.0)
+        } else if self.spec.has(Flags::BLOCKS_FIRST) {
+            (1, 1.0)
+        } else if self.spec.has(Flags::WAITS) {
+            (last, 0.001)
+        } else if self.spec.has(Flags::BLOCKS_OPTION) {
+            (keys::stream_option(&self.args, b"block")? + 1, 0.001)
+        } else {
+            return None;
+        };
+        Some(match self.args.get(at).and_then(|arg| number::<f64>(arg)) {
+            Some(0.0) => Duration::MAX,
+            Some(time) if time > 0.0 => {
+                Duration::try_from_secs_f64(time * unit).unwrap_or(Duration::MAX)
+            }
+            // The server refuses it at once.
+            _ => Duration::ZERO,
+        })
+    }
+
+    /// Its keys. For a command that isn't listed, its first argument.
+    pub fn keys(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.spec.keys.positions(&self.args).map(|at| self.args[at])
+    }
+
+    /// The keys and the other arguments of an `EVAL` or `EVALSHA`, if their count is valid.
+    #[allow(clippy::type_complexity)]
+    pub fn script_args(&self) -> Option<(&[&'a [u8]], &[&'a [u8]])> {
+        let text = self.args.get(2)?;
+        let count: usize = number(text)?;
+        // The server takes no sign and no leading zero.
+        let canonical = itoa::Buffer::new().format(count).as_bytes() == *text;
+        self.args[3..].split_at_checked(count).filter(|_| canonical && count <= MAX_LUA_ARGS)
+    }
+}
+
+fn number<T: FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(text).ok()?.parse().ok()
+}

@@ -1,0 +1,203 @@
+//! The one table that says what each command is.
+
+use std::sync::LazyLock;
+
+use super::keys::Keys;
+
+/// How a command may be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Repeating it is harmless.
+    Read,
+    /// Runs exactly once, through the ledger.
+    Write,
+    /// `EVAL` or `EVALSHA`: exactly once where the source can be wrapped.
+    Script,
+    /// Can't be wrapped faithfully, so it is sent at most once.
+    Bare,
+    /// Changes the connection, so it can't share one.
+    State,
+}
+
+/// What else there is to know about a command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(u32);
+
+macro_rules! flags {
+    ($($(#[$doc:meta])* $name:ident = $bit:literal, $word:literal;)*) => {
+        impl Flags {
+            $($(#[$doc])* pub const $name: Self = Self(1 << $bit);)*
+
+            fn parse(word: &str) -> Option<Self> {
+                match word {
+                    $($word => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+flags! {
+    /// Refused when the server is over `maxmemory`.
+    GROWS = 0, "grows";
+    /// A read that Lua refuses or changes.
+    NO_LUA = 1, "no-lua";
+    /// Has subcommands with rows of their own.
+    CONTAINER = 2, "container";
+    /// Its RESP3 reply holds doubles, maps or booleans.
+    TYPED = 3, "typed";
+    /// Answers with one element per argument after the key, some of them nil.
+    SPARSE = 4, "sparse";
+    /// Its RESP3 reply is a set.
+    SET = 5, "set";
+    /// Its RESP3 reply is a flat map.
+    MAP = 6, "map";
+    /// Its RESP3 reply maps streams to their entries.
+    STREAMS = 7, "streams";
+    /// Its RESP2 nils are nil arrays.
+    NIL_ARRAY = 8, "nil-array";
+    /// The same, when it has an optional argument.
+    NIL_ARRAY_IF_LONGER = 9, "nil-array-if-longer";
+    /// Some servers since 7.0 refuse its optional argument as a wrong arity.
+    ARITY_VARIES = 10, "arity-varies";
+    /// A write only with `STORE` or `STOREDIST`.
+    NEEDS_STORE = 11, "needs-store";
+    /// Can name integers that are too wide for Lua.
+    BIT_FIELDS = 12, "bit-fields";
+    /// Blocks for the seconds in its last argument.
+    BLOCKS_LAST = 13, "blocks-last";
+    /// Blocks for the seconds in its first argument.
+    BLOCKS_FIRST = 14, "blocks-first";
+    /// Blocks for the milliseconds after `BLOCK`.
+    BLOCKS_OPTION = 15, "blocks-option";
+    /// Waits for replicas or the disk, for the milliseconds in its last argument.
+    WAITS = 16, "waits";
+    /// In a cluster, goes to every primary.
+    EVERY_NODE = 17, "every-node";
+    /// In a cluster, can be split by slot.
+    SPLITS = 18, "splits";
+    /// Not in the table.
+    UNLISTED = 19, "unlisted";
+}
+
+impl Flags {
+    /// The flags of both.
+    pub const fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A row of the table.
+#[derive(Debug)]
+pub struct Spec {
+    /// In lower case; a subcommand is `container|name`. Empty for a command that isn't listed.
+    pub name: &'static str,
+    /// The number of words, or minus the least number.
+    pub arity: i32,
+    /// The class of its most demanding form.
+    pub class: Class,
+    pub(super) keys: Keys,
+    flags: Flags,
+}
+
+/// Anything could hide behind a name that we don't know, so it is never a read.
+static UNLISTED: Spec = Spec {
+    name: "",
+    arity: -1,
+    class: Class::Write,
+    keys: Keys::FIRST,
+    flags: Flags::UNLISTED.or(Flags::TYPED),
+};
+
+impl Spec {
+    /// Whether it has any of `flags`.
+    #[inline]
+    pub fn has(&self, flags: Flags) -> bool {
+        self.flags.0 & flags.0 != 0
+    }
+
+    /// Every row.
+    pub fn all() -> &'static [Spec] {
+        &TABLE.rows
+    }
+
+    /// The row for a request.
+    #[inline]
+    pub fn of(args: &[&[u8]]) -> &'static Spec {
+        let Some(spec) = args.first().and_then(|name| TABLE.find(name)) else {
+            return &UNLISTED;
+        };
+        match args.get(1) {
+            Some(sub) if spec.has(Flags::CONTAINER) && sub.len() <= LONGEST_NAME => {
+                TABLE.find(&[args[0], b"|", sub].concat()).unwrap_or(spec)
+            }
+            _ => spec,
+        }
+    }
+
+    fn parse(line: &'static str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        Some(Self {
+            name: words.next()?,
+            arity: words.next()?.parse().ok()?,
+            class: match words.next()? {
+                "read" => Class::Read,
+                "write" => Class::Write,
+                "script" => Class::Script,
+                "bare" => Class::Bare,
+                "state" => Class::State,
+                _ => return None,
+            },
+            keys: Keys::parse(words.next()?)?,
+            flags: words
+                .try_fold(Flags::default(), |all, word| Some(all.or(Flags::parse(word)?)))?,
+        })
+    }
+}
+
+const LONGEST_NAME: usize = 32;
+const BUCKETS: usize = 2048;
+
+/// Open addressing over a hash that ignores case, so a look-up copies nothing.
+struct Table {
+    rows: Vec<Spec>,
+    buckets: [u16; BUCKETS],
+}
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let rows: Vec<_> = include_str!("commands.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| Spec::parse(line).expect("the built-in command table is well formed"))
+        .collect();
+    let mut buckets = [u16::MAX; BUCKETS];
+    for (index, row) in (0..).zip(&rows) {
+        let mut at = bucket(row.name.as_bytes());
+        while buckets[at] != u16::MAX {
+            at = (at + 1) % BUCKETS;
+        }
+        buckets[at] = index;
+    }
+    Table { rows, buckets }
+});
+
+#[inline]
+fn bucket(name: &[u8]) -> usize {
+    let mix = |hash: usize, byte: &u8| hash.wrapping_mul(31).wrapping_add((byte | 0x20).into());
+    name.iter().take(LONGEST_NAME).fold(0, mix) % BUCKETS
+}
+
+impl Table {
+    #[inline]
+    fn find(&self, name: &[u8]) -> Option<&Spec> {
+        let mut at = bucket(name);
+        loop {
+            let row = self.rows.get(usize::from(self.buckets[at]))?;
+            if row.name.as_bytes().eq_ignore_ascii_case(name) {
+                return Some(row);
+            }
+            at = (at + 1) % BUCKETS;
+        }
+    }
+}

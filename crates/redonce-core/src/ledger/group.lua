@@ -1,0 +1,133 @@
+-- Runs a group: one caller's pipeline, transaction or script. item.rs gives the layout.
+local PIPELINE, UNCHECKED = 0, 1
+local GROWS, MAY_GROW, SCRIPT = 1, 2, 3
+local TYPED, SPARSE = 1, 2
+local FIRST_COMMAND, FIRST_WORD = 4, 3
+
+local function refused(reason)
+  return { ok = '\1!' .. reason }
+end
+
+local function failure(reply)
+  return type(reply) == 'table' and rawget(reply, 'err')
+end
+
+local function is_refusal(reply)
+  local status = type(reply) == 'table' and rawget(reply, 'ok')
+  return type(status) == 'string' and string.sub(status, 1, 2) == '\1!'
+end
+
+-- Why the server would refuse a command before it starts, if it would.
+local function objection(command)
+  local is_script = command[1] == SCRIPT
+  if full then
+    return OUT_OF_MEMORY
+  elseif not redis.acl_check_cmd then
+    return is_script and command[3][1] and failure(call('exists', unpack(command[3])))
+  end
+  local ok, allowed
+  if is_script then
+    ok, allowed = pcall(redis.acl_check_cmd, 'eval', '', #command[3], unpack(command[3]))
+  else
+    ok, allowed = pcall(redis.acl_check_cmd, unpack(command, FIRST_WORD))
+  end
+  return not (ok and allowed) and 'ERR the command is unknown, or the ACL forbids it or its keys'
+end
+
+-- Returns the reply, and whether a receipt can hold it.
+local function run_command(command)
+  local kind, typing = command[1], command[2]
+  if kind == SCRIPT then
+    local reason = objection(command)
+    if reason then
+      return refused(reason), true
+    end
+    return run_script(command[3], command[4], command[2])
+  elseif full and kind == GROWS then
+    return { err = OUT_OF_MEMORY }, true
+  elseif full and kind == MAY_GROW then
+    return refused(OUT_OF_MEMORY), true
+  end
+
+  local reply
+  if typing < TYPED then
+    reply = call(unpack(command, FIRST_WORD))
+  else
+    -- Only where it is needed: under RESP3 Lua loses the nils in an array and the order of a map.
+    redis.setresp(3)
+    reply = call(unpack(command, FIRST_WORD))
+    redis.setresp(2)
+    if type(reply) == 'boolean' then
+      return { ok = reply and '\1#t' or '\1#f' }, true
+    elseif typing == SPARSE and not failure(reply) then
+      for i = 1, #command - FIRST_WORD - 1 do
+        reply[i] = reply[i] or false
+      end
+    end
+  end
+  if failure(reply) or (type(reply) == 'number' and (reply >= EXACT or reply <= -EXACT)) then
+    reply = mend(reply, command, FIRST_WORD)
+  end
+  return reply or false, true
+end
+
+-- A refusal ends the list, so that the client can go on from there in order.
+local function run_commands(group)
+  local replies, packable = {}, true
+  for i = FIRST_COMMAND, #group do
+    local reply, packs = run_command(group[i])
+    replies[i - FIRST_COMMAND + 1], packable = reply, packable and packs
+    if is_refusal(reply) then
+      break
+    end
+  end
+  return replies, packable
+end
+
+local function check_all(group)
+  if group[1] == UNCHECKED and not redis.acl_check_cmd then
+    return 'UNCHECKED'
+  end
+  for i = FIRST_COMMAND, #group do
+    local reason = objection(group[i])
+    if reason then
+      return reason
+    end
+  end
+end
+
+function run_group(group)
+  -- An idempotency record is its format version, the call's fingerprint, then the packed replies.
+  local record = group[2]
+  local head = record and '1' .. record[2]
+  if record then
+    local stored = call('get', record[1])
+    if failure(stored) then
+      return { refused(stored.err) }
+    elseif stored and string.sub(stored, 1, #head) ~= head then
+      return { refused('REUSED') }
+    elseif stored then
+      return #stored > #head and cmsgpack.unpack(string.sub(stored, #head + 1)) or { { ok = '\1?' } }
+    end
+  end
+
+  local reason = group[1] ~= PIPELINE and check_all(group)
+  -- In a cluster, keys that are on their way to another node would fail the group half done.
+  reason = reason or (group[3] and failure(call('exists', unpack(group[3]))))
+  -- Written first, so that the id stays used even if the replies are never stored.
+  reason = reason or (record and failure(call('set', record[1], head, 'px', record[3])))
+  if reason then
+    return { refused(reason) }
+  end
+
+  local replies, packable = run_commands(group)
+  if not packable then
+    unpackable = unpackable or {}
+    unpackable[replies] = true
+  elseif record and is_refusal(replies[1]) then
+    call('pexpire', record[1], '0')
+  elseif record then
+    call('set', record[1], head .. cmsgpack.pack(replies), 'px', record[3])
+  end
+  return replies
+end

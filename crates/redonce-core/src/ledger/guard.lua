@@ -1,0 +1,66 @@
+-- The start of every batch: refuse it unless it is the next one of a live ledger.
+-- KEYS[1]: the ledger. ARGV[1]: the batch, a MessagePack array that item.rs describes.
+local call, unpack, type, ledger = redis.pcall, unpack, type, KEYS[1]
+local batch = cmsgpack.unpack(ARGV[1])
+local previous, n, field, ttl, receipt_cap = batch[1], batch[2], batch[3], batch[4], batch[5]
+
+local state = call('hmget', ledger, 'live', 'high')
+if state.err then
+  return { err = 'REFUSED hmget ' .. state.err }
+elseif not state[1] or state[2] ~= previous then
+  return { err = 'NOLEDGER the ledger is fenced, gone or out of step' }
+end
+
+-- A script's first write decides whether maxmemory applies to the rest of it. So if the server is
+-- full we get past the check with a write that can't grow, and apply it to each command ourselves.
+local full = false
+local marked = call('hset', ledger, 'high', n)
+if type(marked) == 'table' then
+  if not string.find(marked.err, 'OOM ', 1, true) then
+    return { err = 'REFUSED hset ' .. marked.err }
+  end
+  full = true
+  redis.call('hdel', ledger, '')
+  redis.call('hset', ledger, 'high', n)
+end
+if ttl then
+  call('pexpire', ledger, ttl)
+end
+
+-- A status that starts with byte 1 is a note to the client, read by reply.rs.
+local OUT_OF_MEMORY = "OOM command not allowed when used memory > 'maxmemory'."
+local EXACT = 2 ^ 53
+
+-- Undoes what Lua did to an error or a large integer. The command is words[first], and so on.
+local function mend(reply, words, first)
+  if type(reply) == 'number' then
+    local name, digits = string.lower(words[first]), nil
+    if name == 'hincrby' then
+      digits = call('hget', words[first + 1], words[first + 2])
+    elseif name == 'incr' or name == 'incrby' or name == 'decr' or name == 'decrby' then
+      digits = call('get', words[first + 1])
+    else
+      return reply
+    end
+    return { ok = type(digits) == 'string' and '\1:' .. digits or '\1?' }
+  end
+  -- These come from the scripting layer: the command did not run, and bare it gets other words.
+  for _, pattern in ipairs({
+    '^@user_script',
+    '^ERR Wrong number of args calling',
+    '^ERR Unknown [%a ]*command called from script',
+    '^ERR This %a+ command is not allowed from script',
+    '^ERR The user executing the script',
+    '^ERR ACL failure in script',
+    '^ERR Script attempted to',
+    '^Lua script attempted to',
+  }) do
+    if string.find(reply.err, pattern) then
+      return { ok = '\1!' .. reply.err }
+    end
+  end
+  return { err = reply.err }
+end
+
+-- Set by group.lua, which a batch of lone commands goes without.
+local run_group, unpackable

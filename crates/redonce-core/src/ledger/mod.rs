@@ -1,0 +1,283 @@
+//! The ledger: the hash in Redis that proves which of a connection's batches ran.
+//!
+//! [`Ledger`] is the client's side. It writes requests and judges replies; the caller moves the
+//! bytes. Nothing is ever resent under the same ledger.
+
+mod item;
+mod program;
+mod reply;
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+pub use item::{Group, Mode, Record, fingerprint, is_lone, write_lone};
+pub use program::{Program, Sha, sha};
+pub use reply::Reply;
+
+use crate::resp::{self, Frames, write_bulk, write_command, write_header};
+
+const OPEN: &str = include_str!("open.lua");
+const SETTLE: &str = include_str!("settle.lua");
+
+/// How many programs a ledger remembers having sent. Others are sent again in full.
+const MAX_LOADED: usize = 256;
+
+/// The client's side of one ledger.
+#[derive(Debug)]
+pub struct Ledger {
+    key: Vec<u8>,
+    ttl: Duration,
+    receipt_cap: usize,
+    last: u64,
+    /// One bit for each field whose receipt may still be needed. A batch takes the lowest free
+    /// one, so the ledger holds no more receipts than were ever in doubt at once.
+    fields_in_use: u64,
+    refreshed: Instant,
+    loaded: Vec<Sha>,
+}
+
+/// A batch that was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchId {
+    n: u64,
+    field: u32,
+}
+
+/// The calls of a batch, as [`write_lone`] and [`Group::write`] encoded them.
+#[derive(Clone, Copy, Debug)]
+pub struct Items<'a> {
+    /// Their bytes, back to back.
+    pub bytes: &'a [u8],
+    /// How many elements they are.
+    pub count: usize,
+}
+
+/// What the reply to a batch says.
+#[derive(Debug)]
+pub enum Answer {
+    /// It ran: one frame for each call.
+    Ran(Frames),
+    /// It did not run, and would under a new ledger.
+    Stale,
+    /// It did not run, because of this error.
+    Refused(Refusal),
+    /// It failed in a way that proves nothing. Only settling can tell.
+    Unclear,
+}
+
+/// The server's objection to one of the ledger's own commands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The command that it refused.
+    pub command: String,
+    /// Its error, with the code.
+    pub error: String,
+}
+
+/// What the ledger proves about a batch whose reply was lost.
+#[derive(Debug)]
+pub enum Verdict {
+    /// It ran: one frame for each call.
+    Ran(Frames),
+    /// Fenced before it arrived, so it can never run.
+    NeverRan,
+    /// The ledger or the receipt is gone.
+    Unknown,
+}
+
+impl Ledger {
+    /// A ledger under a name that was never used. Send no batch before its opening is answered:
+    /// an opening that arrived late would undo the fence.
+    pub fn open(
+        out: &mut Vec<u8>,
+        key: Vec<u8>,
+        ttl: Duration,
+        receipt_cap: usize,
+        now: Instant,
+    ) -> Self {
+        let ttl_ms = ttl.as_millis().to_string();
+        write_command(out, &[b"EVAL", OPEN.as_bytes(), b"1", &key, ttl_ms.as_bytes()]);
+        Self {
+            key,
+            ttl,
+            receipt_cap,
+            last: 0,
+            fields_in_use: 0,
+            refreshed: now,
+            loaded: Vec::new(),
+        }
+    }
+
+    /// Its name in Redis.
+    pub fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    /// Whether a field is free for another batch's receipt.
+    pub fn has_room(&self) -> bool {
+        self.fields_in_use != u64::MAX
+    }
+
+    /// Whether every batch was answered.
+    pub fn is_idle(&self) -> bool {
+        self.fields_in_use == 0
+    }
+
+    /// Whether it might expire before a batch sent now is settled.
+    pub fn is_fading(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.refreshed) > self.ttl / 2
+    }
+
+    /// Whether it must have expired, which fences it as well as we could.
+    pub fn has_expired(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.refreshed) > self.ttl.saturating_mul(2)
+    }
+
+    /// Appends the next batch. The ledger must have room.
+    pub fn write_batch(
+        &mut self,
+        out: &mut Vec<u8>,
+        program: &Program,
+        items: Items<'_>,
+        now: Instant,
+    ) -> BatchId {
+        let id = BatchId { n: self.last + 1, field: self.fields_in_use.trailing_ones() };
+        self.fields_in_use |= 1 << id.field;
+        self.last = id.n;
+
+        let mut head = Vec::with_capacity(64);
+        item::array(&mut head, 5 + items.count);
+        // As text, or Lua would format each of them on every use.
+        for number in [id.n - 1, id.n, id.field.into()] {
+            item::string(&mut head, itoa::Buffer::new().format(number).as_bytes());
+        }
+        if now.saturating_duration_since(self.refreshed) > self.ttl / 8 {
+            self.refreshed = now;
+            item::string(&mut head, self.ttl.as_millis().to_string().as_bytes());
+        } else {
+            item::nothing(&mut head);
+        }
+        item::number(&mut head, self.receipt_cap);
+
+        // A ledger's first use of a program carries the source, so it gets through any SCRIPT FLUSH.
+        write_header(out, b'*', 5);
+        if self.loaded.contains(&program.sha) {
+            write_bulk(out, b"EVALSHA");
+            write_bulk(out, &program.sha);
+        } else {
+            if self.loaded.len() == MAX_LOADED {
+                self.loaded.clear();
+            }
+            self.loaded.push(program.sha);
+            write_bulk(out, b"EVAL");
+            write_bulk(out, &program.source);
+        }
+        write_bulk(out, b"1");
+        write_bulk(out, &self.key);
+        write_header(out, b'$', head.len() + items.bytes.len());
+        out.extend_from_slice(&head);
+        out.extend_from_slice(items.bytes);
+        out.extend_from_slice(b"\r\n");
+        id
+    }
+
+    /// Frees the field of a batch whose fate is known.
+    pub fn answered(&mut self, batch: BatchId) {
+        self.fields_in_use &= !(1 << batch.field);
+    }
+
+    /// Appends the request that fences the ledger and reads it. It can be repeated.
+    pub fn write_settle(&self, out: &mut Vec<u8>, batches: &[BatchId]) {
+        let fields: Vec<_> = batches.iter().map(|batch| batch.field.to_string()).collect();
+        let mut args = vec![b"EVAL", SETTLE.as_bytes(), b"1", &self.key];
+        args.extend(fields.iter().map(String::as_bytes));
+        write_command(out, &args);
+    }
+
+    /// Appends the request that deletes the ledger, with a command that its opening has tried.
+    pub fn write_delete(&self, out: &mut Vec<u8>) {
+        write_command(out, &[b"PEXPIRE", &self.key, b"0"]);
+    }
+}
+
+/// Judges the reply to settling `batches`. Unless the fence held, it proves nothing.
+pub fn verdicts(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
+    let number = |frame: &Bytes| str::from_utf8(resp::blob(frame)?).ok()?.parse::<u64>().ok();
+    let mut found = resp::elements(reply)?;
+    let high = number(&found.next()?);
+    let judge = |batch: &BatchId| {
+        let receipt = found.next().and_then(|receipt| {
+            let mut parts = resp::elements(&receipt)?;
+            number(&parts.next()?).filter(|&n| n == batch.n)?;
+            resp::elements(&parts.next()?)
+        });
+        match (high, receipt) {
+            (Some(high), _) if batch.n > high => Verdict::NeverRan,
+            (Some(_), Some(replies)) => Verdict::Ran(replies),
+            _ => Verdict::Unknown,
+        }
+    };
+    Some(batches.iter().map(judge).collect())
+}
+
+impl Answer {
+    /// Judges the reply to a batch.
+    pub fn of(reply: &Bytes) -> Self {
+        // Only the server or the guard can give these, and only before the first write: the
+        // runner catches every error of a command or of a user's script.
+        const BEFORE_START: [&str; 12] = [
+            "REFUSED ",
+            "BUSY ",
+            "LOADING ",
+            "MASTERDOWN ",
+            "TRYAGAIN ",
+            "CLUSTERDOWN ",
+            "MOVED ",
+            "ASK ",
+            "NOPERM ",
+            "NOAUTH ",
+            "READONLY ",
+            "ERR READONLY ",
+        ];
+        let Some(text) = resp::error_text(reply) else {
+            return resp::elements(reply).map_or(Self::Unclear, Self::Ran);
+        };
+        let starts = |code: &str| text.starts_with(code.as_bytes());
+        // The server adds a place to any error that was raised while Lua ran.
+        let raised = !starts("REFUSED ") && memchr::memmem::find(text, b"@user_script").is_some();
+        if starts("NOLEDGER ") || starts("NOSCRIPT ") {
+            Self::Stale
+        } else if !raised && (BEFORE_START.into_iter().any(starts) || starts("ERR unknown command"))
+        {
+            Self::Refused(Refusal::new(text, "evalsha"))
+        } else {
+            Self::Unclear
+        }
+    }
+}
+
+impl Refusal {
+    /// Reads the error that `command` got, or that it passes on for a command that it called.
+    pub fn new(text: &[u8], command: &str) -> Self {
+        let text = String::from_utf8_lossy(text);
+        let inner = text.strip_prefix("REFUSED ").and_then(|rest| rest.split_once(' '));
+        let (command, error) = inner.unwrap_or((command, &text));
+        Self { command: command.into(), error: plain_text(error.as_bytes()) }
+    }
+
+    /// Whether it comes from the ACL, or from a server without scripts, and so will last.
+    pub fn is_lasting(&self) -> bool {
+        ["NOPERM", "user executing the script", "ACL failure", "unknown command", "Unknown "]
+            .iter()
+            .any(|words| self.error.contains(words))
+    }
+}
+
+/// An error without the place that Redis 6 puts before it in Lua, and without echoed arguments.
+pub fn plain_text(text: &[u8]) -> String {
+    let text = String::from_utf8_lossy(text);
+    let placed = text.strip_prefix("@user_script: ").and_then(|rest| rest.split_once(": "));
+    let text = placed.map_or(&*text, |(_, rest)| rest);
+    let text = text.split(", with args beginning").next().unwrap_or_default();
+    text.trim_start_matches('-').trim_end().into()
+}

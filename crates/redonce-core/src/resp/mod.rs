@@ -1,0 +1,37 @@
+//! RESP as bytes: finding frames, looking into them, and writing requests.
+
+mod frame;
+mod scanner;
+
+pub use frame::{Frames, Header, blob, elements, error_text, header, integer};
+pub use scanner::{Limits, ProtocolError, Scanner};
+
+/// Appends a line such as `*3\r\n`.
+#[inline]
+pub fn write_header(out: &mut Vec<u8>, kind: u8, length: usize) {
+    if length < 10 {
+        out.extend_from_slice(&[kind, b'0' + length as u8, b'\r', b'\n']);
+    } else {
+        out.push(kind);
+        out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());
+        out.extend_from_slice(b"\r\n");
+    }
+}
+
+/// Appends a bulk string.
+#[inline]
+pub fn write_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.reserve(bytes.len() + 16);
+    write_header(out, b'$', bytes.len());
+    out.extend_from_slice(bytes);
+    out.extend_from_slice(b"\r\n");
+}
+
+/// Appends a request.
+#[inline]
+pub fn write_command(out: &mut Vec<u8>, args: &[&[u8]]) {
+    write_header(out, b'*', args.len());
+    for arg in args {
+        write_bulk(out, arg);
+    }
+}

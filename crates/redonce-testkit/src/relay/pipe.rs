@@ -1,0 +1,184 @@
+//! One connection through the relay.
+
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::{TcpStream, UnixStream},
+    sync::oneshot,
+    time::{sleep, timeout},
+};
+
+use super::{Fault, Shared, Upstream};
+
+const CHUNK: usize = 64 * 1024;
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// Why the two directions stopped being copied.
+enum Stop {
+    Closed,
+    Silent,
+    /// With a request that is still on its way.
+    Held(Vec<u8>, Option<Duration>),
+}
+
+pub(super) async fn serve(mut client: TcpStream, shared: Arc<Shared>) {
+    let (mut resets, mut silences) = (shared.resets.subscribe(), shared.silences.subscribe());
+    let _ = client.set_nodelay(true);
+    // So that closing sends a reset, as a broken path does.
+    let _ = client.set_zero_linger();
+    shared.open.fetch_add(1, SeqCst);
+    let work = async {
+        let (mute, reset) = {
+            let plan = shared.plan.lock();
+            (plan.mute_new, plan.reset_new)
+        };
+        if mute || reset {
+            shared.fired();
+            return if mute { swallow(&mut client).await } else { Ok(()) };
+        }
+        let mut server = dial(&shared).await?;
+        let stop = tokio::select! {
+            biased;
+            _ = silences.changed() => Stop::Silent,
+            stop = copy(&mut client, &mut server, &shared) => stop?,
+        };
+        match stop {
+            Stop::Closed => return Ok(()),
+            Stop::Silent => {}
+            Stop::Held(request, delay) => deliver_later(server, request, delay, &shared),
+        }
+        swallow(&mut client).await
+    };
+    tokio::select! {
+        biased;
+        _ = resets.changed() => {}
+        _ = work => {}
+    }
+    drop(client);
+    shared.open.fetch_sub(1, SeqCst);
+}
+
+async fn dial(shared: &Shared) -> io::Result<Box<dyn Socket>> {
+    let upstream = shared.upstream.lock().clone();
+    Ok(match upstream {
+        Upstream::Unix(path) => Box::new(UnixStream::connect(path).await?),
+        Upstream::Tcp(host, port) => {
+            let stream = TcpStream::connect((host, port)).await?;
+            stream.set_nodelay(true)?;
+            Box::new(stream)
+        }
+    })
+}
+
+async fn swallow(client: &mut TcpStream) -> io::Result<()> {
+    tokio::io::copy(client, &mut tokio::io::sink()).await.map(drop)
+}
+
+async fn copy(
+    client: &mut TcpStream,
+    server: &mut dyn Socket,
+    shared: &Shared,
+) -> io::Result<Stop> {
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = tokio::io::split(server);
+    let for_reply = Mutex::new(None);
+
+    let requests = async {
+        let mut buffer = vec![0; CHUNK];
+        loop {
+            let chunk = match from_client.read(&mut buffer).await? {
+                0 => return Ok(Stop::Closed),
+                length => &buffer[..length],
+            };
+            shared.requests.fetch_add(1, SeqCst);
+            let fault = shared.plan.lock().fault_for(chunk);
+            let (length, stop) = match fault {
+                Some(Fault::CutRequest) => (0, Some(Stop::Closed)),
+                Some(Fault::HalveRequest) => (chunk.len() / 2, Some(Stop::Closed)),
+                Some(Fault::Silence) => (0, Some(Stop::Silent)),
+                Some(Fault::HoldRequest) => (0, Some(Stop::Held(chunk.into(), None))),
+                Some(Fault::DelayRequest(by)) => (0, Some(Stop::Held(chunk.into(), Some(by)))),
+                later => {
+                    let mut armed = for_reply.lock();
+                    *armed = armed.or(later);
+                    (chunk.len(), None)
+                }
+            };
+            if let Some(Stop::Closed | Stop::Silent) = stop {
+                shared.fired();
+            }
+            forward(&mut to_server, &chunk[..length], shared).await?;
+            if let Some(stop) = stop {
+                return Ok(stop);
+            }
+        }
+    };
+
+    let replies = async {
+        let mut buffer = vec![0; CHUNK];
+        loop {
+            let chunk = match from_server.read(&mut buffer).await? {
+                0 => return Ok(Stop::Closed),
+                length => &buffer[..length],
+            };
+            let fault = for_reply.lock().take();
+            fault.inspect(|_| shared.fired());
+            match fault {
+                Some(Fault::CutReply) => return Ok(Stop::Closed),
+                Some(Fault::SilenceReply) => return Ok(Stop::Silent),
+                Some(Fault::HalveReply) => {
+                    to_client.write_all(&chunk[..chunk.len() / 2]).await?;
+                    return Ok(Stop::Closed);
+                }
+                Some(Fault::DelayReply(by)) => sleep(by).await,
+                _ => {}
+            }
+            forward(&mut to_client, chunk, shared).await?;
+        }
+    };
+
+    tokio::select! {
+        stop = requests => stop,
+        stop = replies => stop,
+    }
+}
+
+async fn forward(
+    to: &mut (impl AsyncWrite + Unpin),
+    bytes: &[u8],
+    shared: &Shared,
+) -> io::Result<()> {
+    let transit = shared.plan.lock().transit(bytes.len());
+    if !transit.is_zero() {
+        sleep(transit).await;
+    }
+    to.write_all(bytes).await
+}
+
+fn deliver_later(
+    mut server: Box<dyn Socket>,
+    request: Vec<u8>,
+    by: Option<Duration>,
+    shared: &Shared,
+) {
+    let (release, released) = oneshot::channel();
+    // Kept by the task for a timed delay, so that only the clock releases it.
+    let (release, kept) = if by.is_some() { (None, Some(release)) } else { (Some(release), None) };
+    let task = tokio::spawn(async move {
+        let _kept = kept;
+        let _ = timeout(by.unwrap_or(Duration::MAX), released).await;
+        let _ = server.write_all(&request).await;
+        // An answer shows that the server has dealt with it. Half a request gets none.
+        let _ = timeout(Duration::from_secs(5), server.read(&mut [0; 64])).await;
+    });
+    shared.held.lock().push((release, task));
+    shared.fired();
+}
