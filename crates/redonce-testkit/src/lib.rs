@@ -18,6 +18,8 @@
 //! # Ok(()) }
 //! ```
 
+#[doc(hidden)]
+pub mod cases;
 mod process;
 mod relay;
 mod server;

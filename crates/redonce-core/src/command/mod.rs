@@ -2,11 +2,12 @@
 
 mod keys;
 mod table;
+mod words;
 
 use std::{str::FromStr, time::Duration};
 
-use smallvec::SmallVec;
 pub use table::{Class, Flags, Spec};
+use words::Words;
 
 /// Lua's `unpack` fails a little under 8,000 values.
 pub const MAX_LUA_ARGS: usize = 7900;
@@ -17,7 +18,7 @@ const DEPENDS_ON_ARGS: Flags = Flags::NEEDS_STORE.or(Flags::BIT_FIELDS).or(Flags
 /// One request, borrowed from its caller. It has no `Debug`, as it may hold a password.
 #[derive(Clone)]
 pub struct Command<'a> {
-    args: SmallVec<[&'a [u8]; 4]>,
+    args: Words<'a>,
     spec: &'static Spec,
 }
 
@@ -25,7 +26,7 @@ impl<'a> Command<'a> {
     /// Looks a request up in the table.
     #[inline]
     pub fn new(args: impl IntoIterator<Item = &'a [u8]>) -> Self {
-        let args: SmallVec<_> = args.into_iter().collect();
+        let args = Words::new(args.into_iter());
         Self { spec: Spec::of(&args), args }
     }
 

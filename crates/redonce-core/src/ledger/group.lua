@@ -22,8 +22,12 @@ local function objection(command)
   local is_script = command[1] == SCRIPT
   if full then
     return OUT_OF_MEMORY
-  elseif not redis.acl_check_cmd then
-    return is_script and command[3][1] and failure(call('exists', unpack(command[3])))
+  end
+  -- A key that has migrated, or that Redis 6's ACL forbids, would fail a script half done.
+  local touch = is_script and command[3][1] and (command[5] or not redis.acl_check_cmd)
+  local reason = touch and failure(call('exists', unpack(command[3])))
+  if reason or not redis.acl_check_cmd then
+    return reason
   end
   local ok, allowed
   if is_script then

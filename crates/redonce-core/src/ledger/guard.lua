@@ -54,6 +54,9 @@ local function mend(reply, words, first)
     '^ERR ACL failure in script',
     '^ERR Script attempted to',
     '^Lua script attempted to',
+    "^ERR Command '[^']*' in script attempted to",
+    '^ERR Unable to execute multiple keys command in script',
+    '^ERR script tried accessing undeclared key',
   }) do
     if string.find(reply.err, pattern) then
       return { ok = '\1!' .. reply.err }

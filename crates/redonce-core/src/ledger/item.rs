@@ -7,7 +7,7 @@
 //!   is flat to spare the server a table for each command.
 //! - A group is 0, then `[mode, record, keys to check, command…]`. A record is `false` or
 //!   `[key, fingerprint, ttl]`. A command is `[kind, typing, word…]`, and a script is
-//!   `[3, database, keys, arguments]`.
+//!   `[3, database, keys, arguments, clustered]`.
 
 use rmp::encode;
 
@@ -82,6 +82,8 @@ pub struct Group<'a> {
     pub record: Option<&'a Record>,
     /// In a cluster, keys that must all be on this node before any command runs.
     pub local_keys: &'a [&'a [u8]],
+    /// Whether a script's keys may have migrated.
+    pub clustered: bool,
     /// Whether the connection speaks RESP3.
     pub resp3: bool,
     /// The connection's database.
@@ -113,11 +115,12 @@ impl Group<'_> {
         let spec = command.spec();
         if spec.class == Class::Script {
             let (keys, args) = command.script_args().unwrap_or_default();
-            array(out, 4);
+            array(out, 5);
             number(out, 3);
             string(out, itoa::Buffer::new().format(self.db).as_bytes());
             strings(out, keys);
             strings(out, args);
+            let _ = encode::write_bool(out, self.clustered);
             return;
         }
         let grows = spec.has(Flags::GROWS);

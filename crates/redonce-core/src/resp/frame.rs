@@ -129,6 +129,18 @@ pub fn elements(frame: &Bytes) -> Option<Frames> {
     Some(Frames(frame.slice(frame.len() - header.rest.len()..)))
 }
 
+/// The words of a request: an array of bulk strings.
+#[inline]
+pub fn words(request: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut rest = header(request).map_or(&[][..], |header| header.rest);
+    std::iter::from_fn(move || {
+        let header = header(rest).filter(|header| header.kind == b'$')?;
+        let (word, after) = header.rest.split_at_checked(header.length()?)?;
+        rest = after.get(2..)?;
+        Some(word)
+    })
+}
+
 /// Whole frames that stand back to back.
 #[derive(Clone, Debug)]
 pub struct Frames(pub Bytes);

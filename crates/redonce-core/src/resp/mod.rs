@@ -3,7 +3,7 @@
 mod frame;
 mod scanner;
 
-pub use frame::{Frames, Header, blob, elements, error_text, header, integer};
+pub use frame::{Frames, Header, blob, elements, error_text, header, integer, words};
 pub use scanner::{Limits, ProtocolError, Scanner};
 
 /// Appends a line such as `*3\r\n`.

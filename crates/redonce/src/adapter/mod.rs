@@ -1,0 +1,177 @@
+//! The edge towards redis-rs: its connection trait, its `Cmd` and its `Value`.
+//!
+//! `req_packed_commands` is hidden in redis-rs's docs and may change, so all use of it is here.
+
+mod value;
+
+use std::{borrow::Cow, pin::pin};
+
+use bytes::Bytes;
+use futures_util::future::{Either, select};
+use redis::{Arg, Cmd, Pipeline, RedisError, RedisFuture, RedisResult, Value, aio::ConnectionLike};
+use redonce_core::{
+    command::Command,
+    resp::{self, Frames},
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+pub(crate) use value::{server_error, value};
+
+use crate::{
+    Client, Dedicated,
+    call::{Committed, overall},
+};
+
+impl ConnectionLike for Client {
+    fn req_packed_command<'a>(&'a mut self, cmd: &'a Cmd) -> RedisFuture<'a, Value> {
+        if cmd.in_scan_mode() {
+            return Box::pin(async move { self.req_packed_command(&plain(cmd)).await });
+        }
+        Box::pin(async move { value(&self.call().command(command(cmd)).await?) })
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        pipeline: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        Box::pin(async move {
+            let cmds: Vec<_> = pipeline.cmd_iter().map(plain).collect();
+            let commands: Vec<_> = cmds.iter().map(|cmd| command(cmd)).collect();
+            self.run_pipeline(&commands, pipeline.is_transaction(), offset, count).await
+        })
+    }
+
+    fn get_db(&self) -> i64 {
+        self.pool.env.connector.db
+    }
+}
+
+impl Client {
+    async fn run_pipeline(
+        &self,
+        commands: &[Command<'_>],
+        atomic: bool,
+        offset: usize,
+        count: usize,
+    ) -> RedisResult<Vec<Value>> {
+        if atomic {
+            return match self.call().transaction(commands).await? {
+                Committed::Replies(replies) => {
+                    Ok(vec![Value::Array(values(&replies, 0, usize::MAX)?)])
+                }
+                Committed::Transcript(frames) => executed(&frames).await,
+            };
+        }
+        let answers = self.call().pipeline(commands).await;
+        match overall(commands, &answers) {
+            Some(failure) => Err(failure.into()),
+            None => values(&answers.into_iter().flatten().collect::<Vec<_>>(), offset, count),
+        }
+    }
+
+    /// Runs requests as redis-rs's blocking connections get them: packed, with `MULTI` and `EXEC`
+    /// around a transaction.
+    pub(crate) async fn run_packed(
+        &self,
+        packed: &[u8],
+        offset: usize,
+        count: usize,
+    ) -> RedisResult<Vec<Value>> {
+        let requests: Vec<_> = Frames(Bytes::copy_from_slice(packed)).collect();
+        let commands: Vec<_> =
+            requests.iter().map(|request| Command::new(resp::words(request))).collect();
+        match &commands[..] {
+            [multi, inner @ .., exec]
+                if offset > 0 && (multi.spec().name, exec.spec().name) == ("multi", "exec") =>
+            {
+                self.run_pipeline(inner, true, 0, 1).await
+            }
+            [lone] if offset == 0 => Ok(vec![value(&self.call().command(lone.clone()).await?)?]),
+            commands => self.run_pipeline(commands, false, offset, count).await,
+        }
+    }
+}
+
+impl ConnectionLike for Dedicated {
+    fn req_packed_command<'a>(&'a mut self, cmd: &'a Cmd) -> RedisFuture<'a, Value> {
+        Box::pin(
+            async move { value(&self.session.lock().await.run(&[command(&plain(cmd))]).await?[0]) },
+        )
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        pipeline: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        Box::pin(async move {
+            let packed = pipeline.get_packed_pipeline();
+            let requests: Vec<_> = Frames(packed.into()).collect();
+            let commands: Vec<_> =
+                requests.iter().map(|request| Command::new(resp::words(request))).collect();
+            let replies = self.session.lock().await.run(&commands).await?;
+            if pipeline.is_transaction() {
+                executed(&replies).await
+            } else {
+                values(&replies, offset, count)
+            }
+        })
+    }
+
+    fn get_db(&self) -> i64 {
+        self.db
+    }
+}
+
+#[inline]
+fn command(cmd: &Cmd) -> Command<'_> {
+    Command::new(cmd.args_iter().map(|arg| if let Arg::Simple(bytes) = arg { bytes } else { &[] }))
+}
+
+/// A scan's cursor shows only in its packed form.
+fn plain(cmd: &Cmd) -> Cow<'_, Cmd> {
+    if !cmd.in_scan_mode() {
+        return Cow::Borrowed(cmd);
+    }
+    let mut plain = Cmd::new();
+    resp::words(&cmd.get_packed_command()).for_each(|word| _ = plain.arg(word));
+    Cow::Owned(plain)
+}
+
+fn values(replies: &[Bytes], offset: usize, count: usize) -> RedisResult<Vec<Value>> {
+    replies.iter().skip(offset).take(count).map(|reply| value(reply)).collect()
+}
+
+/// The reply to `EXEC`, from the replies to a whole transaction.
+async fn executed(transcript: &[Bytes]) -> RedisResult<Vec<Value>> {
+    let (exec, before) =
+        transcript.split_last().map_or((&[][..], transcript), |(exec, before)| (exec, before));
+    if before.iter().any(|reply| resp::error_text(reply).is_some()) {
+        return Err(aborted(transcript).await.unwrap_or_else(|| server_error(exec)));
+    }
+    match value(exec)? {
+        Value::ServerError(error) => Err(error.into()),
+        reply => Ok(vec![reply]),
+    }
+}
+
+/// redis-rs's own error for an aborted transaction, which lists the commands at fault. It has no
+/// constructor, so one of its connections reads the transcript from memory and makes it.
+async fn aborted(transcript: &[Bytes]) -> Option<RedisError> {
+    let (near, mut far) = tokio::io::duplex(4096);
+    let settings = redis::RedisConnectionInfo::default().set_skip_set_lib_name();
+    let (mut conn, driver) = redis::aio::MultiplexedConnection::new(&settings, near).await.ok()?;
+    let replay = async {
+        far.read_u8().await?;
+        far.write_all(&transcript.concat()).await?;
+        std::future::pending::<std::io::Result<()>>().await
+    };
+    let mut pipeline = redis::pipe();
+    let read = conn.req_packed_commands(pipeline.atomic(), transcript.len() - 1, 1);
+    match select(read, pin!(futures_util::future::join(driver, replay))).await {
+        Either::Left((result, _)) => result.err().filter(|error| error.code().is_some()),
+        Either::Right(_) => None,
+    }
+}

@@ -1,0 +1,52 @@
+//! From RESP bytes to `redis::Value`.
+
+use redis::{ErrorKind, RedisError, RedisResult, Value};
+use redonce_core::resp::{self, Header};
+
+/// Converts a whole frame, whose nesting the scanner has bounded.
+#[inline]
+pub(crate) fn value(frame: &[u8]) -> RedisResult<Value> {
+    common(&mut &*frame).map_or_else(|| redis::parse_redis_value(frame), Ok)
+}
+
+/// The error that an error frame stands for.
+pub(crate) fn server_error(frame: &[u8]) -> RedisError {
+    let error = value(frame).and_then(Value::extract_error).err();
+    error.unwrap_or_else(|| (ErrorKind::UnexpectedReturnType, "expected an error").into())
+}
+
+/// Reads the kinds that most replies are made of. The rest is left to redis-rs's slower parser.
+#[inline]
+fn common(input: &mut &[u8]) -> Option<Value> {
+    let header @ Header { kind, text, rest } = resp::header(input)?;
+    *input = rest;
+    Some(match (kind, text) {
+        (b'$' | b'*', b"-1") | (b'_', _) => Value::Nil,
+        (b'$', _) => Value::BulkString(
+            input.split_off(..header.length()? + 2)?.strip_suffix(b"\r\n")?.into(),
+        ),
+        (b':', _) => Value::Int(header.number()?),
+        (b'+', b"OK") => Value::Okay,
+        (b'+', _) => Value::SimpleString(str::from_utf8(text).ok()?.into()),
+        (b',', _) => Value::Double(str::from_utf8(text).ok()?.parse().ok()?),
+        (b'*', _) => Value::Array(list(header, input, common)?),
+        (b'~', _) => Value::Set(list(header, input, common)?),
+        (b'%', _) => {
+            Value::Map(list(header, input, |input| Some((common(input)?, common(input)?)))?)
+        }
+        _ => return None,
+    })
+}
+
+fn list<T>(
+    header: Header<'_>,
+    input: &mut &[u8],
+    item: impl Fn(&mut &[u8]) -> Option<T>,
+) -> Option<Vec<T>> {
+    let length = header.length()?;
+    let mut items = Vec::with_capacity(length.min(input.len()));
+    for _ in 0..length {
+        items.push(item(input)?);
+    }
+    Some(items)
+}

@@ -1,0 +1,21 @@
+//! tokio's clock, so that our readings agree with its timers when a test pauses time.
+
+use std::time::{Duration, Instant};
+
+use crate::config::LONGEST;
+
+#[inline]
+pub(crate) fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+/// `start + time`, where `Duration::MAX` stands for never.
+#[inline]
+pub(crate) fn after(start: Instant, time: Duration) -> Instant {
+    start + time.min(LONGEST)
+}
+
+/// The output of `future`, unless `end` comes first.
+pub(crate) async fn until<T>(end: Instant, future: impl Future<Output = T>) -> Option<T> {
+    tokio::time::timeout_at(end.into(), future).await.ok()
+}

@@ -1,0 +1,56 @@
+//! The settings of a cache.
+
+use std::time::Duration;
+
+use super::section::{positive, section, setters};
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+fn below_one(share: &f64) -> Option<&'static str> {
+    (*share >= 1.0).then_some("use a share from 0 to below 1, such as 0.1")
+}
+
+fn renewable(lease: &Duration) -> Option<&'static str> {
+    (lease.as_millis() < 10).then_some("too short to be renewed: use 10ms or more")
+}
+
+macro_rules! cache_settings {
+    ($($settings:tt)*) => {
+        section! {
+            /// The settings of a named cache.
+            pub struct CacheOptions;
+            /// The settings that apply to a cache.
+            pub struct CacheSettings { $($settings)* }
+        }
+        setters!(CacheOptions { $($settings)* });
+    };
+}
+
+cache_settings! {
+    /// How long a value is fresh.
+    "ttl" => ttl: Duration = seconds(300), positive;
+    /// How long after that it may still be served.
+    "stale" => stale: Duration = seconds(3600);
+    /// How long the absence of a row is remembered.
+    "negative_ttl" => negative_ttl: Duration = seconds(30);
+    /// Each TTL is shortened at random by up to this share.
+    "ttl_jitter" => ttl_jitter: f64 = 0.1, below_one;
+    /// How eagerly hot keys refresh before they expire: XFetch's β. Zero turns that off.
+    "early_refresh" => early_refresh: f64 = 1.0;
+    /// How long a dead loader keeps others from loading. A live one renews it.
+    "lease" => lease: Duration = seconds(5), renewable;
+    /// The most loaders that run at once in this process.
+    "max_loads" => max_loads: u32 = 64, positive;
+    /// The longest wait for another caller's load, or for a turn to load.
+    "max_wait" => max_wait: Duration = seconds(10), positive;
+    /// With this set, a caller waits this long for the refresh of a stale value before taking it.
+    "soft_timeout" => soft_timeout: Option<Duration> = None;
+    /// How long a caller that has a local copy waits for Redis before taking it.
+    "local_after" => local_after: Duration = Duration::from_millis(100), positive;
+    /// The most bytes of local copies. Zero turns them off.
+    "local_bytes" => local_bytes: usize = 64 << 20;
+    /// The pool that it uses, in place of that of the client that opens it.
+    "pool" => pool: Option<String> = None;
+}

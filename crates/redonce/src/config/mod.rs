@@ -1,0 +1,182 @@
+//! Settings, from TOML or from code.
+
+mod cache;
+mod error;
+mod file;
+mod pool;
+mod section;
+mod server;
+mod url;
+mod value;
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+pub use cache::{CacheOptions, CacheSettings};
+pub use error::ConfigError;
+pub use pool::{PoolOptions, PoolSettings, ReadFrom, Writes};
+use server::ServerOptions;
+pub(crate) use server::ServerSettings;
+pub(crate) use url::Endpoint;
+pub(crate) use value::{LONGEST, Secret};
+
+/// The name of the pool that a new client uses.
+pub(crate) const DEFAULT_POOL: &str = "default";
+
+/// Checked settings, with every default filled in. `Display` gives them as TOML, without secrets.
+///
+/// ```
+/// use std::time::Duration;
+/// use redonce::Config;
+///
+/// let from_file = Config::from_toml(r#"
+///     url = "redis://127.0.0.1:6379/0"
+///     timeouts.command = "200ms"
+///
+///     [pools.stock]
+///     timeouts.pool = "100ms"
+/// "#)?;
+/// let from_code = Config::builder("redis://127.0.0.1:6379/0")
+///     .command_timeout(Duration::from_millis(200))
+///     .pool("stock", |pool| pool.pool_timeout(Duration::from_millis(100)))
+///     .build()?;
+/// assert_eq!(from_file.pool("stock"), from_code.pool("stock"));
+/// # Ok::<(), redonce::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) server: ServerSettings,
+    pub(crate) pools: BTreeMap<String, Arc<PoolSettings>>,
+    caches: BTreeMap<String, CacheSettings>,
+    default_cache: CacheSettings,
+    lines: file::Lines,
+}
+
+impl Config {
+    /// Starts from the defaults, for the server at `url`.
+    pub fn builder(url: impl Into<String>) -> ConfigBuilder {
+        let mut builder = ConfigBuilder::default();
+        builder.server.url = Some(Some(Secret(url.into())));
+        builder
+    }
+
+    /// Reads the text of a configuration file.
+    pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
+        let (builder, lines) = file::read(text)?;
+        match builder.build() {
+            Ok(config) => Ok(Self { lines, ..config }),
+            Err(error) => {
+                // A key that was inherited is blamed on the nearest table that stands in the file.
+                let key = error.key().unwrap_or_default();
+                let tables = key.rmatch_indices('.').map(|(dot, _)| &key[..dot]);
+                let line = [key].into_iter().chain(tables).find_map(|key| lines.get(key)).copied();
+                Err(ConfigError { line, ..error })
+            }
+        }
+    }
+
+    /// The settings of the pool named `default`, which a new client uses.
+    pub fn default_pool(&self) -> &PoolSettings {
+        &self.pools[DEFAULT_POOL]
+    }
+
+    /// The settings of a pool.
+    pub fn pool(&self, name: &str) -> Option<&PoolSettings> {
+        self.pools.get(name).map(|settings| &**settings)
+    }
+
+    /// The names of the pools.
+    pub fn pool_names(&self) -> impl Iterator<Item = &str> {
+        self.pools.keys().map(String::as_str)
+    }
+
+    /// The settings of a cache. One that is not configured has the defaults.
+    pub fn cache(&self, name: &str) -> &CacheSettings {
+        self.caches.get(name).unwrap_or(&self.default_cache)
+    }
+
+    /// What every key of redonce's own starts with.
+    pub fn key_prefix(&self) -> &str {
+        &self.server.key_prefix
+    }
+
+    /// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
+    pub fn line_of(&self, key: &str) -> Option<usize> {
+        self.lines.get(key).copied()
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut server = self.server.clone();
+        server.username.clone_from(&self.endpoint.username);
+        server.password.clone_from(&self.endpoint.password);
+        server.url = None;
+        let top = self.default_pool().entries();
+        writeln!(f, "url = {:?}", self.endpoint.to_string())?;
+        for (key, value) in server.entries().iter().chain(&top) {
+            writeln!(f, "{key} = {value}")?;
+        }
+        let pools = self.pools.iter().filter(|(name, _)| *name != DEFAULT_POOL);
+        let pools = pools.map(|(name, pool)| ("pools", name, pool.entries()));
+        let caches = self.caches.iter().map(|(name, cache)| ("caches", name, cache.entries()));
+        for (kind, name, entries) in pools.chain(caches) {
+            writeln!(f, "\n[{kind}.{name:?}]")?;
+            for (key, value) in entries.iter().filter(|entry| !top.contains(entry)) {
+                writeln!(f, "{key} = {value}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Sets in code what a file can set. Pool settings made here apply to every pool.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ConfigBuilder {
+    server: ServerOptions,
+    defaults: PoolOptions,
+    pools: BTreeMap<String, PoolOptions>,
+    caches: BTreeMap<String, CacheOptions>,
+}
+
+impl ConfigBuilder {
+    /// Adds a pool, or changes one.
+    pub fn pool(mut self, name: &str, set: impl FnOnce(PoolOptions) -> PoolOptions) -> Self {
+        let options = set(self.pools.remove(name).unwrap_or_default());
+        self.pools.insert(name.into(), options);
+        self
+    }
+
+    /// Adds a cache, or changes one.
+    pub fn cache(mut self, name: &str, set: impl FnOnce(CacheOptions) -> CacheOptions) -> Self {
+        let options = set(self.caches.remove(name).unwrap_or_default());
+        self.caches.insert(name.into(), options);
+        self
+    }
+
+    /// Checks the settings against each other.
+    pub fn build(self) -> Result<Config, ConfigError> {
+        let server = self.server.fill(&ServerOptions::default(), "")?;
+        let endpoint = server.endpoint()?;
+
+        let top = self.defaults.resolve(&PoolOptions::default(), "")?;
+        let mut pools = BTreeMap::from([(DEFAULT_POOL.to_owned(), Arc::new(top))]);
+        for (name, options) in self.pools {
+            let settings = options.resolve(&self.defaults, &format!("pools.{name}."))?;
+            pools.insert(name, Arc::new(settings));
+        }
+
+        let (unset, mut caches) = (CacheOptions::default(), BTreeMap::new());
+        for (name, options) in self.caches {
+            let prefix = format!("caches.{name}.");
+            let settings = options.fill(&unset, &prefix)?;
+            let missing = settings.pool.as_ref().filter(|pool| !pools.contains_key(*pool));
+            let remedy = missing.map(|pool| format!("there is no such pool: add [pools.{pool}]"));
+            section::check(&prefix, "pool", remedy.as_deref())?;
+            caches.insert(name, settings);
+        }
+        let default_cache = unset.fill(&unset, "")?;
+        Ok(Config { endpoint, server, pools, caches, default_cache, lines: file::Lines::new() })
+    }
+}

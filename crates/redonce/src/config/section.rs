@@ -1,0 +1,114 @@
+//! One declaration of a setting gives its key in a file, its setter, its default and its check.
+
+use toml::de::DeValue;
+
+use super::ConfigError;
+
+/// The settings of one table that were given, in a file or in code.
+pub(super) trait Section {
+    const KEYS: &'static [&'static str];
+
+    /// Reads the value of one of `KEYS`.
+    fn set(&mut self, key: &str, value: &DeValue<'_>) -> Result<(), String>;
+}
+
+/// Fails under `prefix` and `key` if there is a problem.
+pub(super) fn check(prefix: &str, key: &str, problem: Option<&str>) -> Result<(), ConfigError> {
+    problem.map_or(Ok(()), |problem| Err(ConfigError::new(format!("{prefix}{key}"), problem)))
+}
+
+pub(super) fn positive<T: Default + PartialEq>(value: &T) -> Option<&'static str> {
+    (*value == T::default()).then_some("must be more than zero")
+}
+
+pub(super) fn share(value: &f64) -> Option<&'static str> {
+    (*value <= 0.0 || *value > 1.0).then_some("use a share above 0 and at most 1, such as 0.5")
+}
+
+/// Declares `$options`, what was given, and `$settings`, what applies.
+macro_rules! section {
+    (
+        $(#[$options_doc:meta])* $options_vis:vis struct $options:ident;
+        $(#[$settings_doc:meta])* $settings_vis:vis struct $settings:ident {$(
+            $(#[$doc:meta])*
+            $key:literal => $field:ident: $type:ty = $default:expr $(, $rule:expr)?;
+        )*}
+    ) => {
+        $(#[$options_doc])*
+        #[derive(Clone, Debug, Default)]
+        #[must_use]
+        $options_vis struct $options {
+            $(pub(super) $field: Option<$type>,)*
+        }
+
+        $(#[$settings_doc])*
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        $settings_vis struct $settings {
+            $($(#[$doc])* $settings_vis $field: $type,)*
+        }
+
+        impl $crate::config::section::Section for $options {
+            const KEYS: &'static [&'static str] = &[$($key),*];
+
+            fn set(&mut self, key: &str, value: &toml::de::DeValue<'_>) -> Result<(), String> {
+                match key {
+                    $($key => self.$field = Some($crate::config::value::Value::parse(value)?),)*
+                    _ => {}
+                }
+                Ok(())
+            }
+        }
+
+        impl $options {
+            /// Takes what is not given from `parent`, then from the defaults.
+            pub(super) fn fill(
+                &self,
+                parent: &Self,
+                prefix: &str,
+            ) -> Result<$settings, $crate::ConfigError> {
+                use $crate::config::{section::check, value::Value};
+                let settings = $settings {$(
+                    $field: (self.$field.as_ref().or(parent.$field.as_ref()))
+                        .map_or_else(|| $default, Clone::clone),
+                )*};
+                $(
+                    check(prefix, $key, settings.$field.problem())?;
+                    $(check(prefix, $key, $rule(&settings.$field))?;)?
+                )*
+                Ok(settings)
+            }
+        }
+
+        impl $settings {
+            /// Each key that has a value, with that value as TOML.
+            $settings_vis fn entries(&self) -> Vec<(&'static str, String)> {
+                use $crate::config::value::Value;
+                let all = [$(($key, self.$field.show())),*];
+                all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+            }
+        }
+    };
+}
+
+/// Gives `$target` a setter for each setting, which it keeps in its `$path`.
+macro_rules! setters {
+    ($target:ty $([$path:ident])? {}) => {};
+    ($target:ty $([$path:ident])? {
+        $(#[$doc:meta])*
+        $key:literal => $field:ident: $type:ty = $default:expr $(, $rule:expr)?;
+        $($rest:tt)*
+    }) => {
+        impl $target {
+            $(#[$doc])*
+            #[doc = concat!("\n\nIn a file: `", $key, "`.")]
+            pub fn $field(mut self, value: $type) -> Self {
+                self$(.$path)?.$field = Some(value);
+                self
+            }
+        }
+        $crate::config::section::setters!($target $([$path])? { $($rest)* });
+    };
+}
+
+pub(super) use {section, setters};

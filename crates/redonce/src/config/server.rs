@@ -1,0 +1,185 @@
+//! The settings that all pools share: where the server is, and who we are to it.
+
+use std::{env, fs, path::PathBuf, time::Duration};
+
+use super::{
+    ConfigBuilder, ConfigError,
+    section::{check, positive, section},
+    url::{self, Endpoint},
+    value::Secret,
+};
+use crate::net::Address;
+
+section! {
+    pub(crate) struct ServerOptions;
+    pub(crate) struct ServerSettings {
+        "url" => url: Option<Secret> = None;
+        "username" => username: Option<String> = None;
+        "password" => password: Option<Secret> = None;
+        "password_env" => password_env: Option<String> = None;
+        "password_file" => password_file: Option<PathBuf> = None;
+        "client_name" => client_name: Option<String> = None, one_word;
+        "key_prefix" => key_prefix: String = "redonce:".into(), no_braces;
+        "tls.ca_file" => ca_file: Option<PathBuf> = None;
+        "tls.cert_file" => cert_file: Option<PathBuf> = None;
+        "tls.key_file" => key_file: Option<PathBuf> = None;
+        "tls.server_name" => server_name: Option<String> = None;
+        "sentinel.master" => master: Option<String> = None;
+        "sentinel.nodes" => sentinels: Vec<String> = Vec::new(), addresses;
+        "sentinel.username" => sentinel_username: Option<String> = None;
+        "sentinel.password" => sentinel_password: Option<Secret> = None;
+        "cluster.nodes" => seeds: Vec<String> = Vec::new(), addresses;
+        "cluster.refresh" => refresh: Duration = Duration::from_secs(30), positive;
+    }
+}
+
+fn one_word(name: &Option<String>) -> Option<&'static str> {
+    let plain = name.as_ref()?.bytes().all(|byte| byte.is_ascii_graphic());
+    (!plain).then_some("Redis allows only visible ASCII here: remove spaces and other characters")
+}
+
+fn no_braces(prefix: &str) -> Option<&'static str> {
+    let braces = prefix.contains(['{', '}']);
+    braces.then_some("remove the braces: redonce adds hash tags of its own after the prefix")
+}
+
+fn addresses(nodes: &[String]) -> Option<&'static str> {
+    let valid = nodes.iter().all(|node| Address::parse(node).is_some());
+    (!valid).then_some(r#"write each node as "host:port""#)
+}
+
+impl ServerSettings {
+    /// The URL, with the credentials from other keys put in.
+    pub(super) fn endpoint(&self) -> Result<Endpoint, ConfigError> {
+        let mut endpoint = url::parse(self.url.as_deref().unwrap_or("redis://127.0.0.1:6379/0"))
+            .map_err(|problem| ConfigError::new("url", problem))?;
+        let require = |holds: bool, key, remedy| check("", key, (!holds).then_some(remedy));
+
+        let passwords = [
+            ("url", endpoint.password.is_some()),
+            ("password", self.password.is_some()),
+            ("password_env", self.password_env.is_some()),
+            ("password_file", self.password_file.is_some()),
+        ];
+        let mut given = passwords.into_iter().filter_map(|(key, given)| given.then_some(key));
+        if let (Some(first), Some(second)) = (given.next(), given.next()) {
+            let problem = format!("`{first}` gives a password too: keep one of them");
+            return Err(ConfigError::new(second, problem));
+        }
+        let one_user = endpoint.username.is_none() || self.username.is_none();
+        require(one_user, "username", "`url` names a user too: keep one of them")?;
+        endpoint.username = endpoint.username.or(self.username.clone());
+        endpoint.password = endpoint.password.or(self.password.clone());
+
+        for (key, given) in [
+            ("tls.ca_file", self.ca_file.is_some()),
+            ("tls.cert_file", self.cert_file.is_some()),
+            ("tls.server_name", self.server_name.is_some()),
+        ] {
+            require(endpoint.tls || !given, key, "TLS is off: start `url` with rediss://")?;
+        }
+        let (cert, key) = (self.cert_file.is_some(), self.key_file.is_some());
+        require(key || !cert, "tls.cert_file", "set `tls.key_file` too")?;
+        require(cert || !key, "tls.key_file", "set `tls.cert_file` too")?;
+
+        let (master, sentinels) = (self.master.is_some(), !self.sentinels.is_empty());
+        require(sentinels || !master, "sentinel.master", "list the sentinels in `sentinel.nodes`")?;
+        require(master || !sentinels, "sentinel.nodes", "name the primary in `sentinel.master`")?;
+        if !self.seeds.is_empty() {
+            require(!master, "cluster.nodes", "`[sentinel]` is set too: keep one of them")?;
+            require(endpoint.db == 0, "url", "a cluster has only database 0: remove the number")?;
+        }
+        Ok(endpoint)
+    }
+
+    /// The password that is kept outside the configuration, if one is.
+    pub(crate) fn outside_password(&self) -> Result<Option<Secret>, ConfigError> {
+        if let Some(name) = &self.password_env {
+            let remedy = "that environment variable is not set, or is not UTF-8";
+            let password = env::var(name).map_err(|_| ConfigError::new("password_env", remedy))?;
+            return Ok(Some(Secret(password)));
+        }
+        let Some(path) = &self.password_file else { return Ok(None) };
+        let text = fs::read_to_string(path).map_err(|error| {
+            ConfigError::new("password_file", format!("can't read {}: {error}", path.display()))
+        })?;
+        Ok(Some(Secret(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())))
+    }
+}
+
+macro_rules! optional {
+    ($($(#[$doc:meta])* $key:literal => $setter:ident($type:ty) $field:ident $($wrap:ident)?;)*) => {$(
+        $(#[$doc])*
+        #[doc = concat!("\n\nIn a file: `", $key, "`.")]
+        pub fn $setter(mut self, value: impl Into<$type>) -> Self {
+            self.server.$field = Some(Some($($wrap)?(value.into())));
+            self
+        }
+    )*};
+}
+
+impl ConfigBuilder {
+    optional! {
+        /// The ACL user, where the URL names none.
+        "username" => username(String) username;
+        /// The password as it is, with no percent-encoding.
+        "password" => password(String) password Secret;
+        /// The environment variable that holds the password.
+        "password_env" => password_env(String) password_env;
+        /// The file that holds the password.
+        "password_file" => password_file(PathBuf) password_file;
+        /// The name that `CLIENT LIST` shows for every connection.
+        "client_name" => client_name(String) client_name;
+        /// A PEM file of the roots to trust, in place of the system's.
+        "tls.ca_file" => tls_ca_file(PathBuf) ca_file;
+        /// A PEM file with the client's certificate chain.
+        "tls.cert_file" => tls_cert_file(PathBuf) cert_file;
+        /// A PEM file with the client's private key.
+        "tls.key_file" => tls_key_file(PathBuf) key_file;
+        /// The name that the server's certificate must have, in place of its host.
+        "tls.server_name" => tls_server_name(String) server_name;
+        /// The sentinels' ACL user.
+        "sentinel.username" => sentinel_username(String) sentinel_username;
+        /// The sentinels' password.
+        "sentinel.password" => sentinel_password(String) sentinel_password Secret;
+    }
+
+    /// What every key of redonce's own starts with.
+    ///
+    /// In a file: `key_prefix`.
+    pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.server.key_prefix = Some(prefix.into());
+        self
+    }
+
+    /// Finds the primary named `master` through the sentinels at `nodes`, each `host:port`. The
+    /// URL then gives only the credentials, TLS and the database.
+    ///
+    /// In a file: `sentinel.master` and `sentinel.nodes`.
+    pub fn sentinel(
+        mut self,
+        master: impl Into<String>,
+        nodes: impl IntoIterator<Item: Into<String>>,
+    ) -> Self {
+        self.server.master = Some(Some(master.into()));
+        self.server.sentinels = Some(nodes.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Finds a cluster through any of `nodes`, each `host:port`. The URL then gives only the
+    /// credentials and TLS.
+    ///
+    /// In a file: `cluster.nodes`.
+    pub fn cluster_nodes(mut self, nodes: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.server.seeds = Some(nodes.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// How often a cluster's slot map is read again when nothing has failed.
+    ///
+    /// In a file: `cluster.refresh`.
+    pub fn cluster_refresh(mut self, period: Duration) -> Self {
+        self.server.refresh = Some(period);
+        self
+    }
+}

@@ -1,0 +1,268 @@
+//! A connection of one's own, and the `WATCH` transaction built on it.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use redis::{Pipeline, RedisError, RedisResult, ToRedisArgs};
+use redonce_core::{
+    command::{Class, Command},
+    resp,
+};
+use tokio::sync::Mutex;
+
+use super::Borrowed;
+use crate::{
+    Backoff, Cause, Client, Jitter, Outcome,
+    call::Call,
+    clock,
+    error::{Failure, Fault, is_transient},
+    link::Miss,
+    route::is_redirect,
+};
+
+/// Spreads the callers that lost a race for the same keys.
+const CONTENTION: Backoff = Backoff::exponential(Duration::from_millis(1))
+    .cap(Duration::from_millis(50))
+    .jitter(Jitter::Full);
+
+/// A connection that nobody else uses, so it may hold state such as `WATCH`. Clones share it.
+///
+/// Commands are sent bare and never retried: a write whose reply is lost is `Unknown`. After a
+/// failure or a cancelled call the connection is closed, and later calls are `NotExecuted`. It
+/// goes back to the pool when dropped, unless state is left on it.
+#[derive(Clone)]
+pub struct Dedicated {
+    pub(crate) session: Arc<Mutex<Session>>,
+    pub(crate) db: i64,
+}
+
+pub(crate) struct Session {
+    borrowed: Borrowed,
+    client: Client,
+    watching: bool,
+    in_multi: bool,
+    /// Whether it has other state, which nothing takes back.
+    changed: bool,
+    /// Whether a write may have run on it.
+    wrote: bool,
+}
+
+impl Session {
+    pub(crate) async fn open(client: &Client, key: Option<&[u8]>) -> Result<Self, Box<Failure>> {
+        let borrowed = Call::new(&client.pool, &client.options).borrow(key).await?;
+        Ok(Self {
+            borrowed,
+            client: client.clone(),
+            watching: false,
+            in_multi: false,
+            changed: false,
+            wrote: false,
+        })
+    }
+
+    /// Sends `commands` together, and gives their replies.
+    pub(crate) async fn run(
+        &mut self,
+        commands: &[Command<'_>],
+    ) -> Result<Vec<Bytes>, Box<Failure>> {
+        let (pool, site) = (self.client.pool.clone(), self.borrowed.site().clone());
+        let fail = |fault: Fault, unknown| {
+            let failure = Failure { unknown, ..Failure::new(fault, 1, site.name()) };
+            pool.env.observer.failed(&failure);
+            Box::new(failure)
+        };
+        let Some(_running) = pool.start_call() else {
+            return Err(fail(Cause::Closed.into(), false));
+        };
+        if self.client.options.idempotency_key.is_some() {
+            return Err(fail(
+                Fault::refused("a dedicated connection can't honour an idempotency key"),
+                false,
+            ));
+        }
+        let (mut request, mut blocks, mut writes) = (Vec::new(), Duration::ZERO, false);
+        for command in commands {
+            let name = command.spec().name;
+            if command.args().is_empty()
+                || name.ends_with("subscribe")
+                || matches!(name, "monitor" | "client|reply")
+            {
+                let advice = "the command does not get exactly one reply: to subscribe, use `Client::subscriber`";
+                return Err(fail(Fault::refused(advice), false));
+            }
+            resp::write_command(&mut request, command.args());
+            blocks = blocks.saturating_add(command.blocks_for().unwrap_or_default());
+        }
+        for command in commands {
+            writes |= self.note(command);
+        }
+
+        self.borrowed.clean = false;
+        let (wrote_before, started) = (self.wrote, clock::now());
+        self.wrote |= writes;
+        let end = clock::after(started, blocks.saturating_add(self.client.options.timeout));
+        let result = self.borrowed.exchange(&request, commands.len(), end, writes).await;
+        pool.env.observer.returned(started, !blocks.is_zero());
+        match result {
+            Ok(replies) => {
+                // An `EXEC` with no `MULTI` fails, and leaves the keys watched.
+                let errors = replies.iter().filter_map(|reply| resp::error_text(reply));
+                for error in errors {
+                    self.changed |= !error.starts_with(b"WRONGTYPE");
+                    pool.router.redirect(error, &site);
+                }
+                let aborted = |reply: &Bytes| {
+                    matches!(reply.first(), Some(b'-' | b'_')) || reply.starts_with(b"*-1")
+                };
+                let one_transaction = matches!(commands, [multi, .., exec] if (multi.spec().name, exec.spec().name) == ("multi", "exec"));
+                if one_transaction
+                    && replies[0].starts_with(b"+")
+                    && replies.last().is_some_and(aborted)
+                {
+                    self.wrote = wrote_before;
+                }
+                self.borrowed.clean = !(self.watching || self.in_multi || self.changed);
+                Ok(replies)
+            }
+            Err(Miss::Unknown { fault, .. }) => Err(fail(fault, true)),
+            Err(miss) => {
+                self.wrote = wrote_before;
+                Err(fail(
+                    if let Miss::NotRun(fault, _) = miss {
+                        fault
+                    } else {
+                        Cause::ConnectionLost.into()
+                    },
+                    false,
+                ))
+            }
+        }
+    }
+
+    /// Follows the connection's state, and says whether `command` can change data.
+    fn note(&mut self, command: &Command<'_>) -> bool {
+        match command.spec().name {
+            "watch" => self.watching = true,
+            "multi" => self.in_multi = true,
+            "unwatch" => self.watching &= self.in_multi,
+            name @ ("exec" | "discard") => {
+                (self.watching, self.in_multi) = (false, false);
+                return name == "exec";
+            }
+            _ => self.changed |= command.class() == Class::State,
+        }
+        !self.in_multi && !matches!(command.class(), Class::Read | Class::State)
+    }
+}
+
+impl Client {
+    /// Borrows a dedicated connection from the pool. In a cluster it goes to any primary.
+    pub async fn dedicated(&self) -> RedisResult<Dedicated> {
+        self.dedicated_near(None).await
+    }
+
+    /// Borrows a dedicated connection to the node that has `key`.
+    pub async fn dedicated_for(&self, key: impl AsRef<[u8]>) -> RedisResult<Dedicated> {
+        self.dedicated_near(Some(key.as_ref())).await
+    }
+
+    async fn dedicated_near(&self, key: Option<&[u8]>) -> RedisResult<Dedicated> {
+        let session = Session::open(self, key).await?;
+        Ok(Dedicated { session: Arc::new(Mutex::new(session)), db: self.pool.env.connector.db })
+    }
+
+    /// Watches `keys`, runs `body`, and starts again while another client changes them first.
+    ///
+    /// `body` gets a dedicated connection and an empty atomic pipeline. It returns what the
+    /// pipeline's query returns, which is `None` after a conflict. It is also run again when the
+    /// connection is lost before anything was written. The deadline bounds the reruns.
+    ///
+    /// ```no_run
+    /// # use redis::AsyncCommands;
+    /// # async fn example(client: redonce::Client) -> redis::RedisResult<()> {
+    /// let (doubled,): (i64,) = client
+    ///     .transaction(&["n"], |mut conn, mut pipe| async move {
+    ///         let n: i64 = conn.get("n").await?;
+    ///         pipe.set("n", n * 2).ignore().get("n").query_async(&mut conn).await
+    ///     })
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn transaction<K, T, F>(
+        &self,
+        keys: &[K],
+        mut body: impl FnMut(Dedicated, Pipeline) -> F,
+    ) -> RedisResult<T>
+    where
+        K: ToRedisArgs,
+        F: Future<Output = RedisResult<Option<T>>>,
+    {
+        let keys: Vec<_> = keys.iter().flat_map(ToRedisArgs::to_redis_args).collect();
+        let deadline = clock::after(clock::now(), self.options.deadline);
+        let mut retries = self.pool.env.settings.backoff().take(self.options.max_retries as usize);
+        let (mut contention, mut attempts, mut wrote) = (CONTENTION, 0, false);
+        loop {
+            attempts += 1;
+            let mut conn = self
+                .dedicated_near(keys.first().map(Vec::as_slice))
+                .await
+                .map_err(|error| doubt(error, wrote))?;
+            let mut pipe = redis::pipe();
+            pipe.atomic();
+            let result = match redis::cmd("WATCH").arg(&keys).exec_async(&mut conn).await {
+                Ok(()) => body(conn.clone(), pipe).await,
+                Err(error) => Err(error),
+            };
+            let session = conn.session.lock().await;
+            wrote |= session.wrote;
+            let node = session.borrowed.site().name();
+            drop(session);
+            drop(conn);
+
+            let (delay, error) = match result {
+                Ok(Some(value)) => return Ok(value),
+                Ok(None) => {
+                    let fault =
+                        Fault::new(Cause::Deadline, "other clients kept changing the watched keys");
+                    (contention.next(), Failure::new(fault, attempts, node).into())
+                }
+                Err(error) if !wrote && passes(&error) => {
+                    (retries.next().filter(|_| self.pool.pay_for_retry()), error)
+                }
+                Err(error) => (None, error),
+            };
+            match delay.filter(|&delay| clock::after(clock::now(), delay) < deadline) {
+                Some(delay) => tokio::time::sleep(delay).await,
+                None => return Err(doubt(error, wrote)),
+            }
+        }
+    }
+}
+
+/// Whether the same transaction may well get through on another connection.
+fn passes(error: &RedisError) -> bool {
+    let lost = matches!(Cause::of(error), Some(Cause::ConnectionLost | Cause::CommandTimeout));
+    let from_server = error.clone().into_server_errors().is_some_and(|errors| {
+        let mut texts = errors.iter().map(|(_, error)| format!("{} ", error.code()).into_bytes());
+        texts.any(|text| is_transient(&text) || is_redirect(&text))
+    });
+    from_server || (lost && Outcome::of(error) == Outcome::NotExecuted)
+}
+
+/// Once a body has written outside its transaction, the whole is no longer `NotExecuted`.
+fn doubt(error: RedisError, wrote: bool) -> RedisError {
+    if !wrote || Outcome::of(&error) != Outcome::NotExecuted {
+        return error;
+    }
+    let fault = Fault::new(
+        Cause::of(&error).unwrap_or(Cause::Refused),
+        format_args!("after an earlier write ran, {error}"),
+    );
+    crate::error::unknown(fault.to_string())
+}
+
+impl fmt::Debug for Dedicated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dedicated").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,10 @@
+//! Connections that one caller has to itself: for blocking commands, `WATCH` and pub/sub.
+
+mod connection;
+mod shelf;
+mod subscriber;
+pub(crate) mod topics;
+
+pub use connection::Dedicated;
+pub(crate) use shelf::{Borrowed, Shelf};
+pub use subscriber::{Notice, Subscriber};

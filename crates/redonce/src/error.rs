@@ -1,0 +1,251 @@
+//! What a failed call did, why it failed, and how both travel in a `RedisError`.
+
+use std::{error::Error, fmt, io, sync::Arc};
+
+use redis::{ErrorKind, RedisError};
+
+const UNKNOWN: &str = "UNKNOWN";
+const NOT_EXECUTED: &str = "not executed";
+
+/// What a failed call did to the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It changed nothing and never will, so it is safe to repeat. A failed read is this too.
+    NotExecuted,
+    /// The server answered with an error.
+    Rejected,
+    /// It may have run.
+    Unknown,
+}
+
+impl Outcome {
+    /// The outcome of the call that gave `error`. An error that redonce can't vouch for, such as
+    /// a reply that failed to convert, is `Unknown`.
+    pub fn of(error: &RedisError) -> Self {
+        match error.kind() {
+            _ if report(error).is_some() || is_refusal(error) => Self::NotExecuted,
+            ErrorKind::Extension if error.code() == Some(UNKNOWN) => Self::Unknown,
+            ErrorKind::Server(_) | ErrorKind::Extension => Self::Rejected,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+macro_rules! causes {
+    ($($(#[$doc:meta])* $variant:ident = $text:literal, $kind:expr;)*) => {
+        /// Why redonce ended a call.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Cause {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Cause {
+            const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub(crate) fn text(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $text,)*
+                }
+            }
+
+            /// The I/O error that it is reported as, unless no retry can mend it.
+            fn io_kind(self) -> Option<io::ErrorKind> {
+                use io::ErrorKind::*;
+                match self {
+                    $(Self::$variant => $kind,)*
+                }
+            }
+        }
+    };
+}
+
+causes! {
+    /// DNS, TCP, TLS and the handshake took too long.
+    ConnectTimeout = "connect timeout", Some(TimedOut);
+    /// An attempt got no reply in time.
+    CommandTimeout = "command timeout", Some(TimedOut);
+    /// No permit or dedicated connection came free in time.
+    PoolTimeout = "pool timeout", Some(TimedOut);
+    /// The time for the whole call ran out.
+    Deadline = "deadline", Some(TimedOut);
+    /// The pool had no room, and could take no more waiters.
+    QueueFull = "queue full", Some(ResourceBusy);
+    /// The circuit breaker is open.
+    BreakerOpen = "breaker open", Some(ResourceBusy);
+    /// No connection could be made.
+    ConnectFailed = "connect failed", Some(ConnectionRefused);
+    /// The connection broke.
+    ConnectionLost = "connection lost", Some(ConnectionReset);
+    /// The server can't serve the call yet: it is loading, busy or failing over.
+    Unavailable = "server unavailable", Some(ResourceBusy);
+    /// The ledger or the receipt that held the reply is gone.
+    ReceiptLost = "receipt lost", Some(Other);
+    /// The server refused the credentials.
+    Authentication = "authentication failed", None;
+    /// The idempotency key was used before, with other arguments.
+    KeyReused = "idempotency key reused", None;
+    /// The call can't be made this way. The text says what to do.
+    Refused = "refused", None;
+    /// The client was shut down.
+    Closed = "client closed", None;
+}
+
+impl Cause {
+    /// The cause of one of redonce's own errors. A server's error has none.
+    pub fn of(error: &RedisError) -> Option<Self> {
+        if let Some(report) = report(error) {
+            return Some(report.cause);
+        }
+        // These kinds of `RedisError` hold only strings, which start with the cause.
+        let ours = is_refusal(error) || error.code() == Some(UNKNOWN);
+        let text = error.detail().filter(|_| ours)?;
+        Self::ALL.iter().copied().find(|cause| text.starts_with(cause.text()))
+    }
+
+    pub(crate) fn is_final(self) -> bool {
+        self.io_kind().is_none()
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.text())
+    }
+}
+
+/// One thing that went wrong.
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub(crate) cause: Cause,
+    pub(crate) detail: Option<Arc<str>>,
+}
+
+impl Fault {
+    pub(crate) fn new(cause: Cause, detail: impl fmt::Display) -> Self {
+        Self { cause, detail: Some(detail.to_string().into()) }
+    }
+
+    pub(crate) fn refused(advice: impl fmt::Display) -> Self {
+        Self::new(Cause::Refused, advice)
+    }
+}
+
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self { cause, detail: None }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cause)?;
+        self.detail.iter().try_for_each(|detail| write!(f, ": {detail}"))
+    }
+}
+
+/// A call that ended without all of its replies.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    /// Whether a write of the call ran, or may have.
+    pub(crate) unknown: bool,
+    pub(crate) last: Fault,
+    pub(crate) first: Option<Fault>,
+    pub(crate) attempts: u32,
+    pub(crate) node: String,
+    pub(crate) out_of_budget: bool,
+}
+
+impl Failure {
+    pub(crate) fn new(fault: impl Into<Fault>, attempts: u32, node: impl fmt::Display) -> Self {
+        let (last, node) = (fault.into(), node.to_string());
+        Self { unknown: false, last, first: None, attempts, node, out_of_budget: false }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { last, attempts, node, .. } = self;
+        let first = self.first.as_ref().unwrap_or(last);
+        write!(f, "{last} (first failure: ")?;
+        match first.cause == last.cause {
+            true => write!(f, "{}", first.cause)?,
+            false => write!(f, "{first}")?,
+        }
+        let plural = if *attempts == 1 { "" } else { "s" };
+        let budget = if self.out_of_budget { ", retry budget spent" } else { "" };
+        write!(f, "; {attempts} attempt{plural}{budget}; node {node})")
+    }
+}
+
+impl From<Failure> for RedisError {
+    fn from(failure: Failure) -> Self {
+        let (cause, text) = (failure.last.cause, failure.to_string());
+        match cause.io_kind() {
+            _ if failure.unknown => unknown(text),
+            Some(kind) => io::Error::new(kind, Report { cause, text }).into(),
+            None if cause == Cause::Authentication => {
+                refusal(ErrorKind::AuthenticationFailed, text)
+            }
+            None => refusal(ErrorKind::Client, text),
+        }
+    }
+}
+
+impl From<Box<Failure>> for RedisError {
+    fn from(failure: Box<Failure>) -> Self {
+        (*failure).into()
+    }
+}
+
+/// Not an I/O error, or the caller's own retry loop would resend it. `text` starts with its cause.
+pub(crate) fn unknown(text: String) -> RedisError {
+    redis::make_extension_error(UNKNOWN.into(), Some(text))
+}
+
+/// The payload that marks an I/O error as ours.
+#[derive(Debug)]
+struct Report {
+    cause: Cause,
+    text: String,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{NOT_EXECUTED}: {}", self.text)
+    }
+}
+
+impl Error for Report {}
+
+fn report(error: &RedisError) -> Option<&Report> {
+    let source = error.source()?;
+    let io = match source.downcast_ref::<Arc<dyn Error + Send + Sync>>() {
+        Some(shared) => shared.downcast_ref::<io::Error>(),
+        None => source.downcast_ref(),
+    };
+    io?.get_ref()?.downcast_ref()
+}
+
+/// An error that is `NotExecuted`, and that no retry can mend. `text` starts with its cause.
+pub(crate) fn refusal(kind: ErrorKind, text: String) -> RedisError {
+    (kind, NOT_EXECUTED, text).into()
+}
+
+fn is_refusal(error: &RedisError) -> bool {
+    use ErrorKind::{AuthenticationFailed, Client, InvalidClientConfig};
+    matches!(error.kind(), Client | AuthenticationFailed | InvalidClientConfig)
+        && error.to_string().starts_with(NOT_EXECUTED)
+}
+
+/// Whether a server's error says that the command did not run, and may well run later.
+pub(crate) fn is_transient(text: &[u8]) -> bool {
+    let code = text.split(|&byte| byte == b' ').next().unwrap_or_default();
+    matches!(code, b"LOADING" | b"BUSY" | b"MASTERDOWN" | b"TRYAGAIN" | b"CLUSTERDOWN")
+        || is_read_only(text)
+}
+
+/// Whether a server's error says that it is no longer the primary.
+pub(crate) fn is_read_only(text: &[u8]) -> bool {
+    text.strip_prefix(b"ERR ").unwrap_or(text).starts_with(b"READONLY ")
+}

@@ -1,0 +1,66 @@
+//! A Redis client whose writes run once, whatever times out.
+//!
+//! A timeout does not mean that a command failed: its outcome is unknown. [`Client`] finds out.
+//! After a lost reply the caller gets the write's real reply whenever it can be recovered, and
+//! otherwise an error whose [`Outcome`] is true. It works wherever redis-rs takes a connection.
+//!
+//! ```no_run
+//! use redis::AsyncCommands;
+//!
+//! # async fn example() -> redis::RedisResult<()> {
+//! let mut client = redonce::Client::connect("redis://127.0.0.1:6379").await?;
+//! let left: i64 = client.decr("stock", 1).await?; // once, even if the reply is lost
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Set timeouts, retries, pools, TLS, Sentinel or Cluster | [`Config`] |
+//! | Repeat a call safely from another process | [`Client::idempotent`], [`Client::deduct`] |
+//! | Use `WATCH` or pub/sub | [`Client::transaction`], [`Client::subscriber`] |
+//! | See what happens | [`Client::stats`], [`Client::events`], and the `metrics` and `tracing` crates |
+//! | Do without async | [`blocking::Client`] |
+//! | Protect calls to anything else | [`Backoff`], [`Retry`], [`Breaker`] |
+
+mod adapter;
+pub mod blocking;
+mod breaker;
+mod call;
+mod client;
+mod clock;
+mod config;
+mod dedicated;
+mod error;
+mod link;
+mod net;
+mod observe;
+mod pool;
+mod retry;
+mod route;
+mod scripts;
+mod stock;
+
+pub use breaker::{Breaker, Pass};
+pub use client::Client;
+pub use config::{
+    CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, PoolOptions, PoolSettings,
+    ReadFrom, Writes,
+};
+pub use dedicated::{Dedicated, Notice, Subscriber};
+pub use error::{Cause, Outcome};
+pub use observe::{Event, EventKind, Events, Stats};
+/// The version of redis-rs whose traits [`Client`] implements.
+pub use redis;
+pub use redonce_core::{
+    backoff::{Backoff, Jitter, Strategy, UnknownName},
+    breaker::{BreakerPolicy, BreakerState},
+};
+pub use retry::Retry;
+pub use stock::Deduction;
+
+/// 128 bits from the system, in hex: a name that no other process will pick.
+fn random_name() -> Option<String> {
+    let mut bits = [0; 16];
+    getrandom::fill(&mut bits).ok()?;
+    Some(format!("{:032x}", u128::from_le_bytes(bits)))
+}

@@ -1,0 +1,203 @@
+//! Takes a slice of the queue, and turns it into bytes for the socket.
+
+use std::{sync::Arc, time::Instant};
+
+use redonce_core::{
+    ledger::{Items, Ledger, Program},
+    resp,
+};
+
+use super::{
+    Kind, Miss,
+    table::{Slot, Stage, Table, Ticket},
+    wire::{Cargo, Outbox, Phase, Wire},
+};
+use crate::{clock, pool::Site};
+
+/// Attempts in one write, and replies handed out in one turn. With more than this in flight, the
+/// server works on one slice while the callers of the other make their next requests.
+pub(super) const SLICE: usize = 128;
+const SLICE_BYTES: usize = 64 * 1024;
+
+/// The batch being gathered. Its buffers are kept from one to the next.
+#[derive(Default)]
+pub(super) struct Draft {
+    items: Vec<u8>,
+    count: usize,
+    tickets: Vec<Ticket>,
+    program: Option<Arc<Program>>,
+    expires: Option<Instant>,
+    /// Reads that were queued between its writes. They follow it, so that it can be large.
+    behind: Vec<Ticket>,
+}
+
+impl Draft {
+    /// Adds a write, unless its program and the batch's exclude each other.
+    #[inline]
+    fn add(
+        &mut self,
+        ticket: Ticket,
+        slot: &Slot,
+        needs: Option<&Arc<Program>>,
+        now: Instant,
+    ) -> bool {
+        match (needs, &self.program) {
+            (None, _) => {}
+            (Some(needs), Some(has)) if has.covers(needs) => {}
+            (Some(needs), Some(has)) if !needs.covers(has) => return false,
+            (Some(needs), _) => self.program = Some(needs.clone()),
+        }
+        self.items.extend_from_slice(&slot.request);
+        self.count += slot.count;
+        self.tickets.push(ticket);
+        let expires = clock::after(now, slot.job.timeout);
+        self.expires = Some(self.expires.map_or(expires, |earliest| earliest.min(expires)));
+        true
+    }
+}
+
+impl Wire {
+    /// Fills the connection's empty buffer. What it takes counts as sent from here on.
+    pub(super) fn fill(
+        &mut self,
+        table: &mut Table,
+        draft: &mut Draft,
+        site: &Site,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
+        if self
+            .ledger
+            .as_ref()
+            .is_some_and(|(ledger, phase)| *phase == Phase::Spent && ledger.is_idle())
+        {
+            table.requeue(&mut self.reissue);
+            self.delete_ledger(site, now);
+        }
+        let (mut taken, mut bytes) = (0, 0);
+        while taken < SLICE && bytes < SLICE_BYTES {
+            let Some((ticket, slot)) = table.front() else { break };
+            let batching = !draft.tickets.is_empty();
+            if self.conn.clustered && !slot.job.routed {
+                outbox.results.push((ticket, Err(Miss::Reroute)));
+                table.pop_front();
+                continue;
+            }
+            // `ASKING` holds for a whole batch, so such a write is a batch of its own.
+            let alone = slot.job.asking;
+            match &slot.job.kind {
+                _ if batching && alone => break,
+                Kind::Protected(needs) => {
+                    if !(batching || self.ledger_is_ready(site, outbox, now))
+                        || !draft.add(ticket, slot, needs.as_ref(), now)
+                    {
+                        break;
+                    }
+                    if alone {
+                        self.chore(&[b"ASKING"], site, now);
+                    }
+                }
+                Kind::Read if batching => draft.behind.push(ticket),
+                _ if batching => break,
+                _ => self.send_bare(ticket, slot, site, now),
+            }
+            slot.stage = Stage::Sent;
+            (taken, bytes) = (if alone { SLICE } else { taken + 1 }, bytes + slot.request.len());
+            table.pop_front();
+        }
+
+        if let (Some(expires), Some((ledger, _))) = (draft.expires.take(), &mut self.ledger) {
+            let program = draft.program.take();
+            let program = program.as_deref().unwrap_or_else(|| Program::lone());
+            let items = Items { bytes: &draft.items, count: std::mem::take(&mut draft.count) };
+            let id = ledger.write_batch(&mut self.conn.out, program, items, now);
+            self.launch(
+                Cargo::Batch(id, draft.tickets.drain(..).collect()),
+                expires,
+                self.conn.queued(),
+            );
+            draft.items.clear();
+            draft.items.shrink_to(4 * SLICE_BYTES);
+        }
+        for ticket in draft.behind.drain(..) {
+            if let Some(slot) = table.waiting(ticket) {
+                self.send_bare(ticket, slot, site, now);
+            }
+        }
+    }
+
+    /// Whether `fill` would get anywhere now.
+    pub(super) fn can_send(&self, table: &mut Table) -> bool {
+        let ledger_waits = self.ledger.as_ref().is_some_and(|(ledger, phase)| match phase {
+            Phase::Opening => true,
+            Phase::Live => !ledger.has_room(),
+            Phase::Spent => !ledger.is_idle(),
+        });
+        let goes = |(_, slot): (_, &mut Slot)| {
+            !(ledger_waits && matches!(slot.job.kind, Kind::Protected(_)))
+        };
+        self.conn.is_flushed() && table.front().is_some_and(goes)
+    }
+
+    #[inline]
+    fn send_bare(&mut self, ticket: Ticket, slot: &Slot, site: &Site, now: Instant) {
+        if slot.job.asking {
+            self.chore(&[b"ASKING"], site, now);
+        }
+        // A batch sent to a ledger that is gone would be Unknown if its refusal were lost.
+        if let (true, Some((_, phase @ Phase::Live))) = (slot.job.flushes, &mut self.ledger) {
+            *phase = Phase::Spent;
+        }
+        let start = self.conn.queued();
+        self.conn.out.extend_from_slice(&slot.request);
+        let runs_from = if slot.count == 1 { self.conn.queued() } else { start + 1 };
+        self.launch(
+            Cargo::Call(ticket, slot.count),
+            clock::after(now, slot.job.timeout),
+            runs_from,
+        );
+    }
+
+    /// Whether a batch can be sent now. Where there is no ledger, it opens one.
+    fn ledger_is_ready(&mut self, site: &Site, outbox: &mut Outbox, now: Instant) -> bool {
+        match &self.ledger {
+            Some((ledger, Phase::Live)) if ledger.is_idle() && ledger.is_fading(now) => {
+                self.delete_ledger(site, now)
+            }
+            Some((ledger, phase)) => return *phase == Phase::Live && ledger.has_room(),
+            None => {}
+        }
+        match site.new_ledger_key() {
+            Ok(key) => {
+                let settings = &site.env.settings;
+                let (ttl, cap) = (settings.ledger_ttl(), settings.max_receipt_bytes);
+                self.ledger =
+                    Some((Ledger::open(&mut self.conn.out, key, ttl, cap, now), Phase::Opening));
+                self.launch_own(Cargo::Opening, site, now);
+            }
+            Err(why) => outbox.no_ledger = Some(Miss::refused(why)),
+        }
+        false
+    }
+
+    /// Only for a ledger with no batch in flight.
+    pub(super) fn delete_ledger(&mut self, site: &Site, now: Instant) {
+        if let Some((ledger, _)) = self.ledger.take() {
+            self.delete(&ledger, site, now);
+        }
+    }
+
+    pub(super) fn delete(&mut self, ledger: &Ledger, site: &Site, now: Instant) {
+        ledger.write_delete(&mut self.conn.out);
+        self.launch_own(Cargo::Chore, site, now);
+    }
+
+    fn chore(&mut self, args: &[&[u8]], site: &Site, now: Instant) {
+        resp::write_command(&mut self.conn.out, args);
+        self.launch_own(Cargo::Chore, site, now);
+    }
+
+    fn launch_own(&mut self, cargo: Cargo, site: &Site, now: Instant) {
+        self.launch(cargo, now + site.env.settings.command_timeout, self.conn.queued());
+    }
+}

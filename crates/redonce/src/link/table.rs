@@ -1,0 +1,224 @@
+//! The attempts that callers have handed to a link, and the queue of those not yet sent.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use redonce_core::ledger::Program;
+
+use super::Miss;
+use crate::{Cause, error::Fault};
+
+/// A slot keeps a request buffer up to this size for its next attempt.
+const KEPT_CAPACITY: usize = 2048;
+
+/// What a request is, which decides what its loss means.
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    /// RESP that is harmless to repeat.
+    Read,
+    /// RESP that must not be repeated.
+    Bare,
+    /// Part of a batch, and the program that it needs if it is a group.
+    Protected(Option<Arc<Program>>),
+    /// RESP that fences a ledger. It goes first, and waits through failed dials.
+    Settle,
+}
+
+/// One attempt, apart from its bytes.
+#[derive(Clone, Debug)]
+pub(crate) struct Job {
+    pub(crate) kind: Kind,
+    /// Whether `ASKING` goes before it.
+    pub(crate) asking: bool,
+    /// Whether it was routed by slot. If the server turns out to be in a cluster, it must be.
+    pub(crate) routed: bool,
+    /// Whether it takes the ledger away, as `FLUSHALL` does.
+    pub(crate) flushes: bool,
+    pub(crate) timeout: Duration,
+    pub(crate) deadline: Instant,
+}
+
+/// Names one attempt. It goes stale when the attempt ends, so nobody gets another's reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ticket {
+    index: u32,
+    generation: u32,
+}
+
+pub(super) enum Stage {
+    Free,
+    Queued,
+    Sent,
+    Done(Result<Bytes, Miss>),
+}
+
+pub(super) struct Slot {
+    generation: u32,
+    pub(super) stage: Stage,
+    pub(super) job: Job,
+    pub(super) request: Vec<u8>,
+    /// For RESP, the replies that it gets. For part of a batch, the elements that it adds.
+    pub(super) count: usize,
+    /// What it has met so far, to name if the deadline ends it.
+    pub(super) met: Option<Cause>,
+    waker: Option<Waker>,
+}
+
+impl Slot {
+    fn is_waiting(&self) -> bool {
+        matches!(self.stage, Stage::Queued | Stage::Sent)
+    }
+
+    /// What is true if it ends now, with no settling.
+    pub(super) fn abandoned(&self, fault: Fault) -> Miss {
+        match (&self.stage, &self.job.kind) {
+            (Stage::Sent, Kind::Bare | Kind::Protected(_)) => Miss::unknown(fault, self.met),
+            _ => Miss::ended(fault, self.met),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+    /// May hold stale tickets, which are skipped: that is how a dropped call is never sent.
+    queue: VecDeque<Ticket>,
+    /// No waiting attempt has an earlier deadline.
+    pub(super) next_deadline: Option<Instant>,
+}
+
+impl Table {
+    /// `encode` appends the request, and returns its [`Slot::count`].
+    #[inline]
+    pub(super) fn insert(
+        &mut self,
+        job: Job,
+        waker: &Waker,
+        encode: impl FnOnce(&mut Vec<u8>) -> usize,
+    ) -> Ticket {
+        let (first, deadline) = (matches!(job.kind, Kind::Settle), job.deadline);
+        let index = match self.free.pop() {
+            Some(index) => {
+                self.slots[index as usize].job = job;
+                index
+            }
+            None => {
+                let (stage, request) = (Stage::Free, Vec::new());
+                let slot =
+                    Slot { generation: 0, stage, job, request, count: 0, met: None, waker: None };
+                self.slots.push(slot);
+                self.slots.len() as u32 - 1
+            }
+        };
+        let slot = &mut self.slots[index as usize];
+        slot.count = encode(&mut slot.request);
+        (slot.stage, slot.met, slot.waker) = (Stage::Queued, None, Some(waker.clone()));
+        let ticket = Ticket { index, generation: slot.generation };
+
+        if self.next_deadline.is_none_or(|next| deadline < next) {
+            self.next_deadline = Some(deadline);
+        }
+        if self.queue.len() > 2 * self.slots.len() {
+            let slots = &self.slots;
+            self.queue
+                .retain(|queued| slots[queued.index as usize].generation == queued.generation);
+        }
+        match first {
+            true => self.queue.push_front(ticket),
+            false => self.queue.push_back(ticket),
+        }
+        ticket
+    }
+
+    /// The attempt's result, which frees its slot. Until there is one, `waker` is kept.
+    #[inline]
+    pub(super) fn collect(&mut self, ticket: Ticket, waker: &Waker) -> Option<Result<Bytes, Miss>> {
+        let slot = &mut self.slots[ticket.index as usize];
+        if slot.is_waiting() {
+            slot.waker = Some(waker.clone());
+            return None;
+        }
+        match self.release(ticket) {
+            Stage::Done(result) => Some(result),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, ticket: Ticket) -> Stage {
+        let slot = &mut self.slots[ticket.index as usize];
+        slot.generation = slot.generation.wrapping_add(1);
+        slot.waker = None;
+        slot.request.clear();
+        if slot.request.capacity() > KEPT_CAPACITY {
+            slot.request = Vec::new();
+        }
+        self.free.push(ticket.index);
+        std::mem::replace(&mut slot.stage, Stage::Free)
+    }
+
+    /// The slot, if its caller still waits.
+    #[inline]
+    pub(super) fn waiting(&mut self, ticket: Ticket) -> Option<&mut Slot> {
+        let slot = &mut self.slots[ticket.index as usize];
+        (slot.generation == ticket.generation && slot.is_waiting()).then_some(slot)
+    }
+
+    /// Gives an attempt its result, unless it has one or is gone. The first result wins.
+    #[inline]
+    pub(super) fn finish(&mut self, ticket: Ticket, result: Result<Bytes, Miss>) -> Option<Waker> {
+        let slot = self.waiting(ticket)?;
+        slot.stage = Stage::Done(result);
+        slot.waker.take()
+    }
+
+    /// The next attempt to send.
+    #[inline]
+    pub(super) fn front(&mut self) -> Option<(Ticket, &mut Slot)> {
+        loop {
+            let ticket = *self.queue.front()?;
+            if self.waiting(ticket).is_some() {
+                return Some((ticket, &mut self.slots[ticket.index as usize]));
+            }
+            self.queue.pop_front();
+        }
+    }
+
+    #[inline]
+    pub(super) fn pop_front(&mut self) {
+        self.queue.pop_front();
+    }
+
+    /// Puts attempts that did not run back at the head of the queue, in their order.
+    pub(super) fn requeue(&mut self, tickets: &mut Vec<Ticket>) {
+        tickets.drain(..).rev().for_each(|ticket| self.queue.push_front(ticket));
+    }
+
+    /// Ends each waiting attempt for which `judge` has a verdict, and finds the next deadline.
+    pub(super) fn sweep(
+        &mut self,
+        wakers: &mut Vec<Waker>,
+        mut judge: impl FnMut(&mut Slot) -> Option<Miss>,
+    ) {
+        self.next_deadline = None;
+        for slot in self.slots.iter_mut().filter(|slot| slot.is_waiting()) {
+            if let Some(miss) = judge(slot) {
+                slot.stage = Stage::Done(Err(miss));
+                wakers.extend(slot.waker.take());
+            } else if self.next_deadline.is_none_or(|next| slot.job.deadline < next) {
+                self.next_deadline = Some(slot.job.deadline);
+            }
+        }
+    }
+
+    /// Whether anyone but a settler waits.
+    pub(super) fn has_callers(&self) -> bool {
+        self.slots.iter().any(|slot| slot.is_waiting() && !matches!(slot.job.kind, Kind::Settle))
+    }
+}

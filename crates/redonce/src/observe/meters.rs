@@ -1,0 +1,61 @@
+//! Numbers that go to the `metrics` recorder, and that we can read back without one.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use metrics::{Counter, Gauge, Label};
+
+pub(super) fn gauge(name: &'static str, help: &'static str, labels: Vec<Label>) -> Gauge {
+    metrics::describe_gauge!(name, help);
+    metrics::gauge!(name, labels)
+}
+
+/// A number that only rises.
+pub(crate) struct Count(AtomicU64, Counter);
+
+impl Count {
+    pub(crate) fn new(name: &'static str, help: &'static str, labels: Vec<Label>) -> Self {
+        metrics::describe_counter!(name, help);
+        Self(0.into(), metrics::counter!(name, labels))
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, count: u64) {
+        self.0.fetch_add(count, Relaxed);
+        self.1.increment(count);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// How many of something there are now.
+#[derive(Clone)]
+pub(crate) struct Level(std::sync::Arc<(AtomicU64, Gauge)>);
+
+/// One of them, until it is dropped.
+pub(crate) struct Held(Level);
+
+impl Level {
+    pub(super) fn new(name: &'static str, help: &'static str, labels: Vec<Label>) -> Self {
+        Self((0.into(), gauge(name, help, labels)).into())
+    }
+
+    pub(crate) fn hold(&self) -> Held {
+        self.0.0.fetch_add(1, Relaxed);
+        self.0.1.increment(1);
+        Held(self.clone())
+    }
+
+    pub(super) fn get(&self) -> u64 {
+        self.0.0.load(Relaxed)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let (count, gauge) = &*self.0.0;
+        count.fetch_sub(1, Relaxed);
+        gauge.decrement(1);
+    }
+}

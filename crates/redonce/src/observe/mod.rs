@@ -1,0 +1,320 @@
+//! What a pool tells the outside: counts, metrics, logs and events.
+
+mod event;
+mod latency;
+mod meters;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use event::{Event, EventKind, Events};
+use latency::Latency;
+pub(crate) use meters::{Count, Held, Level};
+use metrics::{Gauge, Histogram, Label, Unit};
+use parking_lot::Mutex;
+use redonce_core::{budget::Budget, ledger::Refusal};
+use tokio::sync::broadcast;
+
+use crate::{
+    BreakerState, Cause, PoolSettings, clock,
+    error::{Failure, Fault},
+};
+
+const LOG_LINES_PER_SECOND: u32 = 5;
+
+/// What a pool has done since it was made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Calls that have returned.
+    pub calls: u64,
+    /// Their mean latency.
+    pub mean: Duration,
+    /// Their median latency.
+    pub p50: Duration,
+    /// The latency that 99% of them stayed within.
+    pub p99: Duration,
+    /// Calls that redonce ended as `NotExecuted`.
+    pub not_executed: u64,
+    /// Calls that ended as `Unknown`.
+    pub unknown: u64,
+    /// Dials that timed out.
+    pub connect_timeouts: u64,
+    /// Times that a connection stalled for longer than the command timeout.
+    pub command_timeouts: u64,
+    /// Calls that timed out waiting for the pool.
+    pub pool_timeouts: u64,
+    /// Calls that their deadline ended.
+    pub deadlines: u64,
+    /// Attempts after a call's first, hedges included.
+    pub retries: u64,
+    /// Retries that the budget refused.
+    pub retries_denied: u64,
+    /// Lost replies that the ledger gave back.
+    pub recovered: u64,
+    /// Writes that went bare because the server would not have them protected.
+    pub unprotected: u64,
+    /// Times that a breaker opened.
+    pub breaker_openings: u64,
+    /// Times that a shared connection was made again.
+    pub reconnects: u64,
+    /// Calls running now.
+    pub in_flight: u64,
+    /// Calls waiting for the pool now.
+    pub waiting: u64,
+    /// Dedicated connections lent now.
+    pub connections_used: u64,
+    /// Dedicated connections idle now.
+    pub connections_idle: u64,
+}
+
+pub(crate) struct Observer {
+    pub(crate) pool: Arc<str>,
+    labels: Vec<Label>,
+    events: broadcast::Sender<Event>,
+    latency: Mutex<Latency>,
+    /// With the lines that it has held back since the last one.
+    log_budget: Mutex<(Budget, u64)>,
+    duration: Histogram,
+    pub(crate) create_time: Histogram,
+    pub(crate) wait_time: Histogram,
+    pub(crate) use_time: Histogram,
+    not_executed: Count,
+    unknown: Count,
+    /// By layer: connect, command, pool, deadline.
+    timeouts: [Count; 4],
+    connection_timeouts: Count,
+    pub(crate) retries: Count,
+    pub(crate) retries_denied: Count,
+    pub(crate) recovered: Count,
+    pub(crate) unprotected: Count,
+    breaker_openings: Count,
+    reconnects: Count,
+    latency_alerts: Count,
+    pub(crate) in_flight: Gauge,
+    pub(crate) waiting: Level,
+    pub(crate) used: Level,
+    pub(crate) idle: Level,
+}
+
+impl Observer {
+    pub(crate) fn new(
+        pool: &str,
+        settings: &PoolSettings,
+        events: broadcast::Sender<Event>,
+    ) -> Self {
+        let labels = vec![
+            Label::new("db.system.name", "redis"),
+            Label::new("db.client.connection.pool.name", pool.to_owned()),
+        ];
+        let with = |key, value: &'static str| [&labels[..], &[Label::new(key, value)]].concat();
+        let count = |name, help| Count::new(name, help, labels.clone());
+        let seconds = |name: &'static str, help: &'static str| {
+            metrics::describe_histogram!(name, Unit::Seconds, help);
+            metrics::histogram!(name, labels.clone())
+        };
+        let failures = |outcome| {
+            Count::new("redonce.failures", "Calls that redonce ended", with("outcome", outcome))
+        };
+        let timeouts =
+            |layer| Count::new("redonce.timeouts", "Timeouts, by layer", with("layer", layer));
+        let connections = |state| {
+            let labels = with("db.client.connection.state", state);
+            Level::new("db.client.connection.count", "Dedicated connections", labels)
+        };
+        for (name, help, limit) in [
+            (
+                "db.client.connection.max",
+                "The most dedicated connections a node",
+                settings.max_connections,
+            ),
+            ("db.client.connection.idle.max", "The most idle ones", settings.max_idle),
+            ("db.client.connection.idle.min", "The fewest idle ones", settings.min_idle),
+            ("redonce.calls.max", "The most calls in flight a node", settings.max_in_flight),
+        ] {
+            meters::gauge(name, help, labels.clone()).set(limit);
+        }
+        Self {
+            pool: pool.into(),
+            events,
+            latency: Mutex::new(Latency::new(settings.alert_latency, settings.alert_after)),
+            log_budget: Mutex::new((Budget::new(0.0, LOG_LINES_PER_SECOND), 0)),
+            duration: seconds("db.client.operation.duration", "The time of a whole call"),
+            create_time: seconds("db.client.connection.create_time", "The time to connect"),
+            wait_time: seconds("db.client.connection.wait_time", "The time of a wait for the pool"),
+            use_time: seconds(
+                "db.client.connection.use_time",
+                "The time that a connection was lent",
+            ),
+            not_executed: failures("not_executed"),
+            unknown: failures("unknown"),
+            timeouts: ["connect", "command", "pool", "deadline"].map(timeouts),
+            connection_timeouts: count(
+                "db.client.connection.timeouts",
+                "Waits for the pool that timed out",
+            ),
+            retries: count("redonce.retries", "Attempts after a call's first"),
+            retries_denied: count("redonce.retries.denied", "Retries that the budget refused"),
+            recovered: count("redonce.replies.recovered", "Lost replies that the ledger gave back"),
+            unprotected: count(
+                "redonce.writes.unprotected",
+                "Writes that fell back to at-most-once",
+            ),
+            breaker_openings: count("redonce.breaker.openings", "Times that a breaker opened"),
+            reconnects: count("redonce.reconnects", "Shared connections made again"),
+            latency_alerts: count("redonce.latency.alerts", "Times that latency stayed high"),
+            in_flight: meters::gauge("redonce.calls.in_flight", "Calls running", labels.clone()),
+            waiting: Level::new(
+                "db.client.connection.pending_requests",
+                "Calls waiting for the pool",
+                labels.clone(),
+            ),
+            used: connections("used"),
+            idle: connections("idle"),
+            labels,
+        }
+    }
+
+    pub(crate) fn stats(&self, in_flight: u64) -> Stats {
+        let (calls, mean, p50, p99) = self.latency.lock().summary();
+        let [connect_timeouts, command_timeouts, pool_timeouts, deadlines] =
+            self.timeouts.each_ref().map(Count::get);
+        Stats {
+            calls,
+            mean,
+            p50,
+            p99,
+            not_executed: self.not_executed.get(),
+            unknown: self.unknown.get(),
+            connect_timeouts,
+            command_timeouts,
+            pool_timeouts,
+            deadlines,
+            retries: self.retries.get(),
+            retries_denied: self.retries_denied.get(),
+            recovered: self.recovered.get(),
+            unprotected: self.unprotected.get(),
+            breaker_openings: self.breaker_openings.get(),
+            reconnects: self.reconnects.get(),
+            in_flight,
+            waiting: self.waiting.get(),
+            connections_used: self.used.get(),
+            connections_idle: self.idle.get(),
+        }
+    }
+
+    /// Notes a call that returned. One that blocks on purpose is left out of the alert.
+    #[inline]
+    pub(crate) fn returned(&self, started: Instant, blocking: bool) {
+        let now = clock::now();
+        let took = now.saturating_duration_since(started);
+        self.duration.record(took);
+        let Some(high) = self.latency.lock().record(took, blocking, now) else { return };
+        if high {
+            self.latency_alerts.add(1);
+            tracing::warn!(pool = &*self.pool, "Redis latency stays high; timeouts may follow");
+        }
+        self.emit(None, if high { EventKind::LatencyHigh } else { EventKind::LatencyNormal });
+    }
+
+    pub(crate) fn failed(&self, failure: &Failure) {
+        if failure.unknown { &self.unknown } else { &self.not_executed }.add(1);
+        // The other two are counted where they happen, once for all the calls that they catch.
+        if matches!(failure.last.cause, Cause::PoolTimeout | Cause::Deadline) {
+            self.timed_out(failure.last.cause);
+        }
+    }
+
+    /// Counts `cause`, if it is a timeout.
+    pub(crate) fn timed_out(&self, cause: Cause) {
+        let layers =
+            [Cause::ConnectTimeout, Cause::CommandTimeout, Cause::PoolTimeout, Cause::Deadline];
+        if let Some(layer) = layers.iter().position(|&layer| layer == cause) {
+            self.timeouts[layer].add(1);
+        }
+        if cause == Cause::PoolTimeout {
+            self.connection_timeouts.add(1);
+        }
+    }
+
+    /// Logs causes only: a server's error text can quote a key.
+    pub(crate) fn retrying(
+        &self,
+        node: &str,
+        attempt: u32,
+        first: Cause,
+        last: Cause,
+        delay: Duration,
+    ) {
+        self.retries.add(1);
+        let (budget, held_back) = &mut *self.log_budget.lock();
+        if budget.withdraw(clock::now()) {
+            let (pool, suppressed) = (&*self.pool, std::mem::take(held_back));
+            let (first_failure, cause) = (first.text(), last.text());
+            tracing::warn!(
+                pool,
+                node,
+                attempt,
+                first_failure,
+                cause,
+                ?delay,
+                suppressed,
+                "retrying"
+            );
+        } else {
+            *held_back += 1;
+        }
+    }
+
+    pub(crate) fn lost(&self, node: String, fault: &Fault) {
+        self.timed_out(fault.cause);
+        self.emit(Some(node), EventKind::ConnectionLost(fault.cause));
+    }
+
+    pub(crate) fn reconnected(&self, node: String) {
+        self.reconnects.add(1);
+        self.emit(Some(node), EventKind::Reconnected);
+    }
+
+    pub(crate) fn primary_changed(&self, node: String) {
+        tracing::info!(pool = &*self.pool, node, "the primary changed");
+        self.emit(Some(node), EventKind::PrimaryChanged);
+    }
+
+    pub(crate) fn unprotected(&self, node: String, refusal: &Refusal, prefix: &str) {
+        tracing::warn!(
+            pool = &*self.pool,
+            node,
+            "writes fall back to at-most-once: the server refused `{}` on the ledger. Allow \
+             +eval +evalsha +hset +hmget +hdel +pexpire on ~{prefix}* ({})",
+            refusal.command,
+            refusal.error,
+        );
+        self.emit(Some(node), EventKind::Unprotected);
+    }
+
+    /// What a node's breaker calls when it changes.
+    pub(crate) fn watch_breaker(self: &Arc<Self>, node: String) -> impl Fn(BreakerState) + use<> {
+        let labels = [&self.labels[..], &[Label::new("server.address", node.clone())]].concat();
+        let gauge = meters::gauge("redonce.breaker.state", "0 closed, 1 half-open, 2 open", labels);
+        let this = self.clone();
+        move |state| {
+            gauge.set(match state {
+                BreakerState::Closed => 0,
+                BreakerState::HalfOpen => 1,
+                BreakerState::Open => 2,
+            });
+            if state == BreakerState::Open {
+                this.breaker_openings.add(1);
+                tracing::warn!(pool = &*this.pool, node, "the breaker opened");
+            }
+            this.emit(Some(node.clone()), EventKind::Breaker(state));
+        }
+    }
+
+    fn emit(&self, node: Option<String>, kind: EventKind) {
+        let _ = self.events.send(Event { pool: self.pool.to_string(), node, kind });
+    }
+}

@@ -1,0 +1,265 @@
+//! A cluster's nodes and slot map, and the task that keeps them current.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::RwLock;
+use redonce_core::{ledger::plain_text, resp};
+use tokio::sync::{Notify, watch};
+
+use super::{
+    Place,
+    map::{self, Redirect, Stretch},
+    slot::SLOTS,
+};
+use crate::{
+    Cause, ReadFrom, clock,
+    error::Fault,
+    net::Address,
+    pool::{Env, Node, Site, Upkeep},
+};
+
+/// The least time between two readings, however many calls ask for one.
+const GAP: Duration = Duration::from_millis(50);
+/// How often the map is read while a primary is failing.
+const VIGIL: Duration = Duration::from_millis(150);
+/// How long a node has to answer before the next is asked as well.
+const STAGGER: Duration = Duration::from_millis(100);
+
+pub(super) struct Shard {
+    pub(super) primary: Arc<Node>,
+    pub(super) replicas: Vec<Arc<Node>>,
+}
+
+#[derive(Default)]
+struct Map {
+    /// For each slot, its place in `shards`. Empty until the first reading.
+    owners: Vec<u16>,
+    /// Includes nodes that own nothing yet, which a redirect has named.
+    shards: Vec<Shard>,
+    /// Everyone who can be asked for the map.
+    members: Vec<Address>,
+}
+
+impl Map {
+    fn shard(&self, slot: u16) -> Option<&Shard> {
+        self.shards.get(usize::from(*self.owners.get(usize::from(slot))?))
+    }
+
+    fn index_of(&self, address: &Address) -> Option<usize> {
+        let is_at = |shard: &Shard| matches!(&shard.primary.site.place, Place::Member(at, _) if at == address);
+        self.shards.iter().position(is_at)
+    }
+
+    fn primaries(&self) -> Vec<Arc<Node>> {
+        let mut owns = vec![false; self.shards.len()];
+        for &owner in &self.owners {
+            owns.get_mut(usize::from(owner)).into_iter().for_each(|owns| *owns = true);
+        }
+        self.shards
+            .iter()
+            .zip(owns)
+            .filter(|(_, owns)| *owns)
+            .map(|(shard, _)| shard.primary.clone())
+            .collect()
+    }
+}
+
+pub(crate) struct Cluster {
+    this: Weak<Self>,
+    env: Arc<Env>,
+    seeds: Vec<Address>,
+    map: RwLock<Map>,
+    wanted: Arc<Notify>,
+    /// How the latest reading went.
+    readings: watch::Sender<Result<(), Fault>>,
+    upkeep: Upkeep,
+}
+
+impl Cluster {
+    pub(super) fn new(env: &Arc<Env>, seeds: Vec<Address>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            env: env.clone(),
+            seeds,
+            map: RwLock::default(),
+            wanted: Arc::default(),
+            readings: watch::Sender::new(Ok(())),
+            upkeep: Upkeep::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn with_shard<T>(&self, slot: u16, look: impl FnOnce(&Shard) -> T) -> Option<T> {
+        self.map.read().shard(slot).map(look)
+    }
+
+    /// The nodes that own slots, in the order of their first slot.
+    pub(super) fn primaries(&self) -> Vec<Arc<Node>> {
+        self.map.read().primaries()
+    }
+
+    /// A primary for commands with no key: the same one each time, while it is reachable.
+    pub(super) fn any_primary(&self) -> Option<Arc<Node>> {
+        let map = self.map.read();
+        let nodes = || map.shards.iter().map(|shard| &shard.primary);
+        nodes().find(|node| !node.site.is_down()).or(nodes().next()).cloned()
+    }
+
+    pub(super) fn nodes(&self) -> Vec<Arc<Node>> {
+        let map = self.map.read();
+        map.shards
+            .iter()
+            .flat_map(|shard| shard.replicas.iter().chain([&shard.primary]))
+            .cloned()
+            .collect()
+    }
+
+    /// At random, so that a slot that has begun to migrate is not picked again and again.
+    pub(super) fn random_slot_of(&self, address: &Address) -> Option<u16> {
+        let map = self.map.read();
+        let index = map.index_of(address)?;
+        let owned: Vec<_> =
+            (0..).zip(&map.owners).filter(|(_, owner)| usize::from(**owner) == index).collect();
+        fastrand::choice(owned).map(|(slot, _)| slot)
+    }
+
+    /// Takes in a redirect that `from` gave. Returns the node that it names, and whether it is an `ASK`.
+    pub(super) fn redirect(&self, error: &[u8], from: &Site) -> Option<(Arc<Node>, bool)> {
+        let Redirect { ask, slot, to } = Redirect::parse(error, &from.place.address()?)?;
+        let mut map = self.map.write();
+        let index = map.index_of(&to).unwrap_or_else(|| {
+            map.shards.push(Shard { primary: self.node(&to, false), replicas: Vec::new() });
+            map.shards.len() - 1
+        });
+        let node = map.shards[index].primary.clone();
+        if let Some(owner) = map.owners.get_mut(usize::from(slot)).filter(|_| !ask) {
+            *owner = index as u16;
+            drop(map);
+            self.refresh_soon();
+        }
+        Some((node, ask))
+    }
+
+    pub(super) fn refresh_soon(&self) {
+        self.upkeep.ensure(&self.env, || keep_current(self.this.clone(), self.wanted.clone()));
+        self.wanted.notify_one();
+    }
+
+    /// Waits for the next reading, which all who wait share.
+    pub(super) async fn refresh(&self) -> Result<(), Fault> {
+        let mut readings = self.readings.subscribe();
+        self.refresh_soon();
+        let _ = readings.changed().await;
+        readings.borrow().clone()
+    }
+
+    fn node(&self, address: &Address, replica: bool) -> Arc<Node> {
+        Node::new(&self.env, Place::Member(address.clone(), self.this.clone()), replica)
+    }
+
+    /// The first answer from any member, asking those first that have not failed us.
+    async fn read(&self) -> Result<Vec<Stretch>, Fault> {
+        let failing = self.nodes().into_iter().filter(|node| !node.site.is_healthy());
+        let failing: Vec<_> = failing.filter_map(|node| node.site.place.address()).collect();
+        let mut members = self.map.read().members.clone();
+        fastrand::shuffle(&mut members);
+        let seeds: Vec<_> =
+            self.seeds.iter().filter(|seed| !members.contains(seed)).cloned().collect();
+        members.extend(seeds);
+        members.sort_by_key(|member| failing.contains(member));
+
+        let (mut unasked, mut asked) = (members.iter(), FuturesUnordered::new());
+        let mut fault = Fault::from(Cause::ConnectFailed);
+        loop {
+            asked.extend(unasked.next().map(|member| self.ask(member)));
+            match tokio::time::timeout(STAGGER, asked.next()).await {
+                Ok(Some(Ok(stretches))) => return Ok(stretches),
+                Ok(Some(Err(latest))) => fault = latest,
+                Ok(None) => return Err(fault),
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn ask(&self, member: &Address) -> Result<Vec<Stretch>, Fault> {
+        let exchange = async {
+            let mut conn = self.env.connector.connect(member).await?;
+            conn.request(&[b"CLUSTER", b"SLOTS"])
+                .await
+                .map_err(|error| Fault::new(Cause::ConnectFailed, error))
+        };
+        let reply = clock::until(clock::now() + self.env.settings.connect_timeout, exchange).await;
+        let reply = reply.ok_or(Cause::ConnectTimeout)??;
+        if let Some(error) = resp::error_text(&reply) {
+            let cause =
+                if crate::error::is_transient(error) { Cause::Unavailable } else { Cause::Refused };
+            return Err(Fault::new(
+                cause,
+                format_args!("CLUSTER SLOTS got: {}", plain_text(error)),
+            ));
+        }
+        let stretches = map::stretches(&reply, member).filter(|stretches| !stretches.is_empty());
+        stretches.ok_or_else(|| Fault::new(Cause::Unavailable, "the cluster has no slots assigned"))
+    }
+
+    fn install(&self, mut stretches: Vec<Stretch>) {
+        stretches.sort_by_key(|stretch| *stretch.slots.start());
+        let known: HashMap<_, _> = self
+            .nodes()
+            .into_iter()
+            .map(|node| ((node.site.place.address(), node.site.replica), node))
+            .collect();
+        let node = |address: &Address, replica| {
+            known
+                .get(&(Some(address.clone()), replica))
+                .cloned()
+                .unwrap_or_else(|| self.node(address, replica))
+        };
+        let reads_replicas = self.env.settings.read_from == ReadFrom::Replica;
+        let mut new = Map { owners: vec![u16::MAX; SLOTS], ..Map::default() };
+        for Stretch { slots, primary, replicas } in stretches {
+            let index = new.index_of(&primary).unwrap_or_else(|| {
+                let readable =
+                    replicas.iter().filter(|_| reads_replicas).map(|replica| node(replica, true));
+                new.shards
+                    .push(Shard { primary: node(&primary, false), replicas: readable.collect() });
+                new.members.extend(replicas.into_iter().chain([primary]));
+                new.shards.len() - 1
+            });
+            new.owners.get_mut(slots).unwrap_or_default().fill(index as u16);
+        }
+
+        let after = new.primaries();
+        let before = std::mem::replace(&mut *self.map.write(), new).primaries();
+        let is_among = |node: &Arc<Node>, nodes: &[Arc<Node>]| {
+            nodes.iter().any(|other| Arc::ptr_eq(node, other))
+        };
+        for node in known.values().filter(|node| !node.site.replica && !is_among(node, &after)) {
+            if is_among(node, &before) || !node.site.is_healthy() {
+                node.link.supersede();
+            }
+        }
+        for node in after.iter().filter(|node| !before.is_empty() && !is_among(node, &before)) {
+            self.env.observer.primary_changed(node.site.name());
+        }
+    }
+}
+
+async fn keep_current(cluster: Weak<Cluster>, wanted: Arc<Notify>) {
+    let mut period = Duration::ZERO;
+    loop {
+        let _ = tokio::time::timeout(period, wanted.notified()).await;
+        let Some(cluster) = cluster.upgrade() else { return };
+        let result = cluster.read().await.map(|stretches| cluster.install(stretches));
+        let failing = cluster.primaries().iter().any(|node| !node.site.is_healthy());
+        period = if failing { VIGIL } else { cluster.env.config.server.refresh };
+        cluster.readings.send_modify(|latest| *latest = result);
+        drop(cluster);
+        tokio::time::sleep(GAP).await;
+    }
+}

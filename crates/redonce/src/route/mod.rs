@@ -1,0 +1,156 @@
+//! Decides which node a command goes to.
+
+mod cluster;
+mod map;
+mod place;
+mod sentinel;
+mod slot;
+mod trail;
+
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+};
+
+use cluster::Cluster;
+pub(crate) use map::is_redirect;
+pub(crate) use place::Place;
+use redonce_core::command::{Command, Flags};
+use sentinel::Sentinel;
+pub(crate) use slot::{slot, tag};
+pub(crate) use trail::Trail;
+
+use crate::{
+    Cause,
+    error::Fault,
+    net::Address,
+    pool::{Env, Node, Site},
+};
+
+pub(crate) struct Router {
+    /// The one server, or the sentinels' primary. In a cluster it only finds out that there is one.
+    home: Arc<Node>,
+    sentinel: Option<Arc<Sentinel>>,
+    cluster: OnceLock<Arc<Cluster>>,
+}
+
+impl Router {
+    pub(crate) fn new(env: &Arc<Env>) -> Self {
+        let config = &env.config;
+        let sentinel = config.server.master.as_ref().map(|_| Sentinel::new(env));
+        let seeds: Vec<_> =
+            config.server.seeds.iter().filter_map(|seed| Address::parse(seed)).collect();
+        let address = seeds.first().unwrap_or(&config.endpoint.address).clone();
+        let home =
+            Node::new(env, sentinel.clone().map_or(Place::Fixed(address), Place::Watched), false);
+        if let Some(sentinel) = &sentinel {
+            sentinel.node.get_or_init(|| Arc::downgrade(&home));
+        }
+        let cluster =
+            if seeds.is_empty() { OnceLock::new() } else { Cluster::new(env, seeds).into() };
+        Self { home, sentinel, cluster }
+    }
+
+    #[inline]
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.cluster.get().is_some()
+    }
+
+    /// Switches to routing by slot, if the server has said that it is in a cluster.
+    pub(crate) fn detect(&self) {
+        let site = &self.home.site;
+        if site.clustered.load(Relaxed) {
+            self.cluster.get_or_init(|| {
+                Cluster::new(&site.env, site.place.address().into_iter().collect())
+            });
+            self.home.link.close();
+            self.home.shelf.close();
+        }
+    }
+
+    /// The node to name in an error when no other was reached.
+    pub(crate) fn home(&self) -> &Site {
+        &self.home.site
+    }
+
+    /// The primary for `slot`, or any for none, if that is known without asking.
+    #[inline]
+    pub(crate) fn primary_now(&self, slot: Option<u16>) -> Option<Cow<'_, Arc<Node>>> {
+        match (self.cluster.get(), slot) {
+            (None, _) => Some(Cow::Borrowed(&self.home)),
+            (Some(cluster), Some(slot)) => {
+                cluster.with_shard(slot, |shard| Cow::Owned(shard.primary.clone()))
+            }
+            (Some(cluster), None) => cluster.any_primary().map(Cow::Owned),
+        }
+    }
+
+    /// The primary for `slot`, or any for none. The caller bounds the time.
+    pub(crate) async fn primary(&self, slot: Option<u16>) -> Result<Arc<Node>, Fault> {
+        if let (None, Some(cluster)) = (self.primary_now(slot), self.cluster.get()) {
+            cluster.refresh().await?;
+        }
+        let unserved = || Fault::new(Cause::Unavailable, "no node serves the slot");
+        self.primary_now(slot).map(Cow::into_owned).ok_or_else(unserved)
+    }
+
+    /// A replica for `slot` that has not failed us, or one in a hundred times any, to notice a recovery.
+    pub(crate) fn replica(&self, slot: Option<u16>) -> Option<Arc<Node>> {
+        let mut replicas = match (&self.sentinel, self.cluster.get()) {
+            (Some(sentinel), _) => sentinel.replicas(),
+            (_, Some(cluster)) => cluster.with_shard(slot?, |shard| shard.replicas.clone())?,
+            _ => return None,
+        };
+        replicas.retain(|node| node.site.is_healthy() || fastrand::u8(..100) == 0);
+        fastrand::choice(replicas)
+    }
+
+    /// Every primary, as far as known.
+    pub(crate) fn primaries(&self) -> Vec<Arc<Node>> {
+        self.cluster.get().map_or_else(|| vec![self.home.clone()], |cluster| cluster.primaries())
+    }
+
+    /// Every node that may have a connection.
+    pub(crate) fn nodes(&self) -> Vec<Arc<Node>> {
+        let mut nodes = vec![self.home.clone()];
+        nodes.extend(self.sentinel.iter().flat_map(|sentinel| sentinel.replicas()));
+        nodes.extend(self.cluster.get().iter().flat_map(|cluster| cluster.nodes()));
+        nodes
+    }
+
+    /// Takes in an error that `from` gave. For a redirect, returns the node that it names and
+    /// whether it is an `ASK`.
+    pub(crate) fn redirect(&self, error: &[u8], from: &Site) -> Option<(Arc<Node>, bool)> {
+        self.cluster.get()?.redirect(error, from)
+    }
+
+    /// The slot of a key, where slots matter.
+    #[inline]
+    pub(crate) fn slot_of_key(&self, key: &[u8]) -> Option<u16> {
+        self.is_cluster().then(|| slot(key))
+    }
+
+    /// The one slot of all the keys of `commands`, where slots matter and there are keys.
+    #[inline]
+    pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Result<Option<u16>, Fault> {
+        if !self.is_cluster() {
+            return Ok(None);
+        }
+        let mut slots = commands.iter().flat_map(Command::keys).map(slot);
+        let first = slots.next();
+        match slots.all(|slot| Some(slot) == first) {
+            true => Ok(first),
+            false => Err(Fault::refused(
+                "CROSSSLOT the keys are in different slots: give them one hash tag, as in \
+                 {user1}:name and {user1}:age",
+            )),
+        }
+    }
+
+    /// Whether `command` may go to several nodes.
+    #[inline]
+    pub(crate) fn may_scatter(&self, command: &Command<'_>) -> bool {
+        self.is_cluster()
+            && (command.spec().has(Flags::EVERY_NODE) || command.spec().name == "scan")
+    }
+}
