@@ -23,9 +23,11 @@ pub mod cases;
 mod process;
 mod relay;
 mod server;
+mod topology;
 mod wait;
 
 pub use process::{free_port, server_program};
 pub use relay::{Fault, Relay, Upstream};
 pub use server::{Server, ServerBuilder};
+pub use topology::{Cluster, Member, Sentinels};
 pub use wait::{eventually, eventually_async};

@@ -29,7 +29,8 @@ pub(crate) fn block_until(mut holds: impl FnMut() -> bool) -> bool {
         if started.elapsed() > PATIENCE {
             return false;
         }
-        std::thread::sleep(PAUSE);
+        // Each look may cost connections to several servers.
+        std::thread::sleep((started.elapsed() / 10).clamp(PAUSE, 25 * PAUSE));
     }
     true
 }

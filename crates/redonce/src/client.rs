@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use redis::RedisResult;
-use redonce_core::{command::Command, ledger, resp};
+use redonce_core::{command::Command, resp};
 use tokio::sync::broadcast;
 
 use crate::{
@@ -51,6 +51,8 @@ pub struct Client {
 pub(crate) struct Shared {
     pools: BTreeMap<String, Arc<Pool>>,
     events: broadcast::Sender<Event>,
+    #[cfg(feature = "cache")]
+    pub(crate) caches: crate::cache::Registry,
 }
 
 impl Client {
@@ -80,7 +82,15 @@ impl Client {
                     .map_err(|error| ConfigError::no_thread(&error))?;
             pools.insert(name.clone(), Arc::new(pool));
         }
-        Ok(Self::on(pools[DEFAULT_POOL].clone(), Arc::new(Shared { pools, events })))
+        Ok(Self::on(
+            pools[DEFAULT_POOL].clone(),
+            Arc::new(Shared {
+                pools,
+                events,
+                #[cfg(feature = "cache")]
+                caches: Default::default(),
+            }),
+        ))
     }
 
     fn on(pool: Arc<Pool>, shared: Arc<Shared>) -> Self {
@@ -196,19 +206,19 @@ impl Client {
         }
     }
 
-    /// Runs one of redonce's own scripts. They are known to compile, so no server need vouch for them.
+    /// Runs one of redonce's own scripts.
     pub(crate) async fn run_script(
         &self,
         source: &str,
         keys: &[&[u8]],
         args: &[&[u8]],
     ) -> RedisResult<Bytes> {
-        let (source, scripts) = (source.as_bytes(), &self.pool.scripts);
-        if scripts.get(&ledger::sha(source)).is_none() {
-            scripts.learn(source);
-        }
-        self.run(&[&[b"EVAL", source, keys.len().to_string().as_bytes()], keys, args].concat())
-            .await
+        self.pool.scripts.trust(source);
+        self.run(
+            &[&[b"EVAL", source.as_bytes(), keys.len().to_string().as_bytes()], keys, args]
+                .concat(),
+        )
+        .await
     }
 }
 

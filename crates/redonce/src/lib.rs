@@ -17,6 +17,7 @@
 //! |---|---|
 //! | Set timeouts, retries, pools, TLS, Sentinel or Cluster | [`Config`] |
 //! | Repeat a call safely from another process | [`Client::idempotent`], [`Client::deduct`] |
+//! | Load a hot key once across all processes | `Client::cache` |
 //! | Use `WATCH` or pub/sub | [`Client::transaction`], [`Client::subscriber`] |
 //! | See what happens | [`Client::stats`], [`Client::events`], and the `metrics` and `tracing` crates |
 //! | Do without async | [`blocking::Client`] |
@@ -25,6 +26,8 @@
 mod adapter;
 pub mod blocking;
 mod breaker;
+#[cfg(feature = "cache")]
+mod cache;
 mod call;
 mod client;
 mod clock;
@@ -41,6 +44,8 @@ mod scripts;
 mod stock;
 
 pub use breaker::{Breaker, Pass};
+#[cfg(feature = "cache")]
+pub use cache::{BoxError, Cache, CacheError, CacheStats, Cached, Codec, Json, Source};
 pub use client::Client;
 pub use config::{
     CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, PoolOptions, PoolSettings,

@@ -38,6 +38,13 @@ impl Scripts {
         self.0.read().by_sha.get(&sha).cloned()
     }
 
+    /// Learns one of redonce's own scripts. They are known to compile, so no server need vouch.
+    pub(crate) fn trust(&self, source: &str) {
+        if self.get(&ledger::sha(source.as_bytes())).is_none() {
+            self.learn(source.as_bytes());
+        }
+    }
+
     /// Only for a source that the server has compiled on its own: see [`Program::wrap`].
     pub(crate) fn learn(&self, source: &[u8]) -> Script {
         let sha = ledger::sha(source);

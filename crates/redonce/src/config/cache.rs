@@ -45,10 +45,12 @@ cache_settings! {
     "max_loads" => max_loads: u32 = 64, positive;
     /// The longest wait for another caller's load, or for a turn to load.
     "max_wait" => max_wait: Duration = seconds(10), positive;
+    /// How long a loader may run before it is dropped and counts as failed.
+    "load_timeout" => load_timeout: Duration = seconds(60), positive;
     /// With this set, a caller waits this long for the refresh of a stale value before taking it.
     "soft_timeout" => soft_timeout: Option<Duration> = None;
     /// How long a caller that has a local copy waits for Redis before taking it.
-    "local_after" => local_after: Duration = Duration::from_millis(100), positive;
+    "local_after" => local_after: Duration = Duration::from_millis(250), positive;
     /// The most bytes of local copies. Zero turns them off.
     "local_bytes" => local_bytes: usize = 64 << 20;
     /// The pool that it uses, in place of that of the client that opens it.

@@ -192,9 +192,7 @@ async fn while_every_attempt_fails_the_budget_holds_attempts_to_1_2_times_the_ca
         });
         let started = Instant::now();
         storm(&client, 5000).await;
-        let sent: f64 =
-            server.info("errorstat_MASTERDOWN").unwrap()["count=".len()..].parse().unwrap();
-        (sent, started.elapsed().as_secs_f64().ceil())
+        (errors(&server, "MASTERDOWN") as f64, started.elapsed().as_secs_f64().ceil())
     };
 
     let (sent, seconds) = attempts(0.2).await;

@@ -140,3 +140,15 @@ pub(crate) async fn barrier(client: &Client, name: &str, parties: usize) {
             .is_some()
     );
 }
+
+/// Runs blocking set-up code without stopping the calls that run meanwhile.
+pub(crate) fn meanwhile<T>(blocking: impl FnOnce() -> T) -> T {
+    tokio::task::block_in_place(blocking)
+}
+
+/// How often a server has answered with the error `code`.
+pub(crate) fn errors(server: &Server, code: &str) -> u64 {
+    server
+        .info(&format!("errorstat_{code}"))
+        .map_or(0, |stat| stat["count=".len()..].parse().unwrap())
+}

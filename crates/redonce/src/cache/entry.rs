@@ -1,0 +1,107 @@
+//! The stored form of a value.
+//!
+//! Format 1 is a header of 30 bytes, then the codec's bytes. The header is the version, whether
+//! the row exists, and then, big-endian: a random stamp (8 bytes), the ends of freshness and of
+//! staleness in Unix milliseconds (8 each), and the load's time in milliseconds (4).
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::CacheSettings;
+
+const VERSION: u8 = 1;
+/// entry.lua compares this many bytes to tell entries apart.
+const HEADER: usize = 30;
+
+/// The wall clock, since entries pass between machines.
+#[inline]
+pub(super) fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, millis)
+}
+
+pub(super) fn millis(time: Duration) -> u64 {
+    time.as_secs() * 1000 + u64::from(time.subsec_millis())
+}
+
+/// What tells these bytes from another entry's, even if they don't parse.
+pub(super) fn identity(raw: &Bytes) -> Bytes {
+    raw.slice(..raw.len().min(HEADER))
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) raw: Bytes,
+    pub(super) stamp: u64,
+    pub(super) fresh_until: u64,
+    pub(super) stale_until: u64,
+    pub(super) load_ms: u32,
+}
+
+impl Entry {
+    /// `value` is `None` for an absent row, which is never served stale.
+    pub(super) fn new(value: Option<&[u8]>, load: Duration, settings: &CacheSettings) -> Self {
+        let (ttl, stale) = match value {
+            Some(_) => (settings.ttl, settings.stale),
+            None => (settings.negative_ttl, Duration::ZERO),
+        };
+        let fresh_until =
+            unix_ms() + millis(ttl.mul_f64(1.0 - settings.ttl_jitter * fastrand::f64()));
+        let (stamp, stale_until) = (fastrand::u64(..), fresh_until + millis(stale));
+        let load_ms = millis(load).try_into().unwrap_or(u32::MAX);
+
+        let mut raw = vec![VERSION, value.is_some().into()];
+        [stamp, fresh_until, stale_until].into_iter().for_each(|number| raw.put_u64(number));
+        raw.put_u32(load_ms);
+        raw.extend_from_slice(value.unwrap_or_default());
+        Self { raw: raw.into(), stamp, fresh_until, stale_until, load_ms }
+    }
+
+    #[inline]
+    pub(super) fn parse(raw: Bytes) -> Option<Self> {
+        let [VERSION, 0 | 1, numbers @ ..] = raw.get(..HEADER)? else { return None };
+        let mut numbers = numbers;
+        let (stamp, fresh_until, stale_until) =
+            (numbers.get_u64(), numbers.get_u64(), numbers.get_u64());
+        let load_ms = numbers.get_u32();
+        Some(Self { raw, stamp, fresh_until, stale_until, load_ms })
+    }
+
+    #[inline]
+    pub(super) fn value(&self) -> Option<&[u8]> {
+        (self.raw[1] == 1).then(|| &self.raw[HEADER..])
+    }
+
+    /// XFetch: the nearer the expiry and the slower the load, the likelier a read is to refresh.
+    #[inline]
+    pub(super) fn wants_refresh(&self, now: u64, beta: f64) -> bool {
+        let (left, reach) =
+            (self.fresh_until.saturating_sub(now) as f64, f64::from(self.load_ms) * beta);
+        // No draw has a logarithm below −40, so far from expiry none is made.
+        left == 0.0 || (left < 40.0 * reach && -reach * fastrand::f64().ln() >= left)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_chance_of_an_early_refresh_falls_by_e_for_each_load_time_left() {
+        fastrand::seed(1);
+        let entry = Entry {
+            raw: Bytes::new(),
+            stamp: 0,
+            fresh_until: 10_000,
+            stale_until: 0,
+            load_ms: 100,
+        };
+        let per_mille = |left: u64, beta| {
+            (0..100_000).filter(|_| entry.wants_refresh(10_000 - left, beta)).count() / 100
+        };
+        assert_eq!([per_mille(0, 0.0), per_mille(1, 0.0), per_mille(5000, 1.0)], [1000, 0, 0]);
+        assert!(
+            (360..376).contains(&per_mille(100, 1.0)) && (130..141).contains(&per_mille(400, 2.0))
+        );
+    }
+}

@@ -1,0 +1,207 @@
+//! A read: from Redis, else from the local copy, else from a load.
+
+use std::time::Instant;
+
+use redis::RedisResult;
+
+use super::{
+    Cache, CacheError, Cached, Source,
+    entry::{self, Entry, unix_ms},
+    flight::{Flights, Need},
+    load::Loader,
+    local::Mark,
+    remote::Look,
+};
+use crate::{Cause, clock};
+
+/// What a look at Redis comes to.
+pub(super) enum Finding<T> {
+    Answer(Cached<T>),
+    /// An answer whose key is due to be loaded again.
+    Ageing(Cached<T>, Need),
+    Miss(Need),
+}
+
+impl<T: 'static> Cache<T> {
+    /// Reads one key. With a local copy at hand, Redis gets only `local_after` to answer.
+    #[inline]
+    pub(super) async fn find(&self, key: &str, looked: Instant) -> Finding<T> {
+        let (core, local) = (&self.core, &self.core.state.local);
+        let mark = local.mark(key);
+        let hurried = local.may_have(key, mark);
+        let look = core.look(if hurried { &core.hurried } else { &core.client }, key).await;
+        match self.judge(key, mark, looked, look) {
+            Finding::Miss(Need { looked: None, .. }) if hurried => {
+                Box::pin(self.find_patiently(key, looked)).await
+            }
+            finding => finding,
+        }
+    }
+
+    async fn find_patiently(&self, key: &str, looked: Instant) -> Finding<T> {
+        let mark = self.core.state.local.mark(key);
+        self.judge(key, mark, looked, self.core.look(&self.core.client, key).await)
+    }
+
+    /// Reads several keys together.
+    pub(super) async fn find_all(&self, keys: &[&str]) -> Vec<Finding<T>> {
+        let (core, local, looked, now) =
+            (&self.core, &self.core.state.local, clock::now(), unix_ms());
+        let marks: Vec<_> = keys.iter().map(|key| local.mark(key)).collect();
+        let hurried = keys.iter().all(|key| local.get(key, now).is_some());
+        let looks = core.look_all(if hurried { &core.hurried } else { &core.client }, keys).await;
+        keys.iter()
+            .zip(marks)
+            .zip(looks)
+            .map(|((key, mark), look)| self.judge(key, mark, looked, look))
+            .collect()
+    }
+
+    #[inline]
+    fn judge(&self, key: &str, mark: Mark, looked: Instant, look: RedisResult<Look>) -> Finding<T> {
+        let (state, now) = (&*self.core.state, unix_ms());
+        let need = |seen, looked| Need { key: key.into(), mark, seen, looked };
+        let Look { entry: raw, lease } = match look {
+            Ok(look) => look,
+            Err(error) => {
+                let copy = state.local.get(key, now).and_then(|copy| self.decode(&copy).ok());
+                let Some(value) = copy else {
+                    return Finding::Miss(need(Default::default(), None));
+                };
+                if Cause::of(&error) == Some(Cause::Deadline) {
+                    self.core.recheck(key);
+                }
+                state.counts.local.add(1);
+                return Finding::Answer(Cached { value, source: Source::Local });
+            }
+        };
+        let entry = raw.clone().and_then(Entry::parse);
+        let expired = entry.as_ref().is_some_and(|entry| entry.stale_until <= now);
+        let usable =
+            entry.filter(|_| !expired).and_then(|entry| Some((self.decode(&entry).ok()?, entry)));
+        let Some((value, entry)) = usable else {
+            state.counts.undecodable.add((raw.is_some() && !expired).into());
+            state.local.drop_copy(key, mark);
+            return Finding::Miss(need(
+                raw.as_ref().map(entry::identity).unwrap_or_default(),
+                Some((looked, lease)),
+            ));
+        };
+
+        state.local.keep(key, mark, &entry, now);
+        let fresh = now < entry.fresh_until;
+        if fresh { &state.counts.hits } else { &state.counts.stale }.add(1);
+        let answer = Cached { value, source: if fresh { Source::Fresh } else { Source::Stale } };
+        match entry.wants_refresh(now, state.settings.early_refresh) {
+            true => {
+                Finding::Ageing(answer, need(entry::identity(&entry.raw), Some((looked, lease))))
+            }
+            false => Finding::Answer(answer),
+        }
+    }
+
+    #[inline]
+    fn decode(&self, entry: &Entry) -> Result<Option<T>, CacheError> {
+        entry.value().map(|bytes| self.codec.decode(bytes)).transpose().map_err(CacheError::codec)
+    }
+
+    /// Turns findings into answers: it refreshes what is ageing, and loads what is missing.
+    pub(super) async fn resolve(
+        &self,
+        findings: Vec<Finding<T>>,
+        loader: Loader,
+        began: Instant,
+    ) -> Result<Vec<Cached<T>>, CacheError> {
+        let (mut answers, mut ageing, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        for (at, finding) in findings.into_iter().enumerate() {
+            answers.push(match finding {
+                Finding::Answer(answer) => Some(answer),
+                Finding::Ageing(answer, need) => {
+                    ageing.push((at, need));
+                    Some(answer)
+                }
+                Finding::Miss(need) => {
+                    missing.push((at, need));
+                    None
+                }
+            });
+        }
+        let refreshes = self.core.refresh(ageing, &loader);
+        self.core.state.counts.misses.add(missing.len() as u64);
+        self.fill(&mut answers, missing, &loader, began).await?;
+
+        if let Some(patience) = self.core.state.settings.soft_timeout {
+            for (at, mut flight) in refreshes {
+                let Some(answer) =
+                    answers[at].as_mut().filter(|answer| answer.source == Source::Stale)
+                else {
+                    continue;
+                };
+                let landing = clock::until(began + patience, flight.landing()).await.flatten();
+                if let Some(Ok(value)) = landing.map(|landing| self.decode(&landing.result?)) {
+                    *answer = Cached { value, source: Source::Fresh };
+                }
+            }
+        }
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// Leads the flights that nobody else does, then waits for all. Leading first means that two
+    /// callers with overlapping keys can't wait for each other.
+    async fn fill(
+        &self,
+        answers: &mut [Option<Cached<T>>],
+        mut missing: Vec<(usize, Need)>,
+        loader: &Loader,
+        began: Instant,
+    ) -> Result<(), CacheError> {
+        let state = &self.core.state;
+        let end = clock::now() + state.settings.max_wait;
+        while !missing.is_empty() {
+            let (mut boarded, mut leads) = (Vec::new(), Vec::new());
+            for (at, need) in missing.drain(..) {
+                if let Some(error) = state.backing_off(&need.key) {
+                    return Err(error);
+                }
+                let key = need.key.clone();
+                let (flight, lead) = Flights::board(state, need);
+                state.counts.shared_waits.add(lead.is_none().into());
+                boarded.push((at, key, flight, lead.is_some()));
+                leads.extend(lead);
+            }
+            self.core.lead(leads, loader, end, false).await;
+
+            let mut again = Vec::new();
+            for (at, key, mut flight, led) in boarded {
+                let landing =
+                    clock::until(end, flight.landing()).await.ok_or(CacheError::WaitTimeout)?;
+                let Some(landing) = landing.filter(|landing| led || landing.as_of >= began) else {
+                    again.push((at, key));
+                    continue;
+                };
+                match landing.result.map(|entry| self.decode(&entry)) {
+                    Ok(Ok(value)) => answers[at] = Some(Cached { value, source: Source::Fresh }),
+                    // Another process stored something else; or the leader, not we, ran out of time.
+                    Ok(Err(_)) if !landing.loaded => again.push((at, key)),
+                    Err(CacheError::WaitTimeout) if !led => again.push((at, key)),
+                    Ok(Err(error)) | Err(error) => return Err(error),
+                }
+            }
+            if again.is_empty() {
+                break;
+            } else if clock::now() >= end {
+                return Err(CacheError::WaitTimeout);
+            }
+            let keys: Vec<_> = again.iter().map(|(_, key)| &**key).collect();
+            for (&(at, _), finding) in again.iter().zip(self.find_all(&keys).await) {
+                match finding {
+                    Finding::Answer(answer) | Finding::Ageing(answer, _) => {
+                        answers[at] = Some(answer)
+                    }
+                    Finding::Miss(need) => missing.push((at, need)),
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,296 @@
+//! What the leader of flights does: get the leases, or the values of whoever has them.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::BoxFuture;
+
+use super::{
+    CacheError, Core,
+    entry::{self, Entry, unix_ms},
+    flight::Lead,
+    remote::{Change, Verdict},
+};
+use crate::{Backoff, Jitter, clock};
+
+/// A waiter asks again after this share of its wait so far, within these bounds. So it learns of a
+/// value soon for the time that it took, and asks ever less often.
+const POLL_SHARE: u32 = 12;
+const POLL_LEAST: Duration = Duration::from_millis(5);
+const POLL_MOST: Duration = Duration::from_millis(100);
+
+const AFTER_FAILURE: Backoff = Backoff::exponential(Duration::from_millis(250))
+    .cap(Duration::from_secs(5))
+    .jitter(Jitter::Equal);
+const MAX_ERROR_TEXT: usize = 500;
+
+/// Loads keys, and gives each one's encoded value, in their order.
+pub(super) type Loader = Arc<
+    dyn Fn(Vec<String>) -> BoxFuture<'static, Result<Vec<Option<Vec<u8>>>, CacheError>>
+        + Send
+        + Sync,
+>;
+
+/// A key whose loader has failed.
+#[derive(Clone)]
+pub(super) struct Setback {
+    pub(super) error: CacheError,
+    pub(super) until: Instant,
+    count: usize,
+}
+
+/// Leases that are given up if their load is dropped, so that nobody waits for them to expire.
+struct Leases {
+    core: Core,
+    token: String,
+    keys: Vec<String>,
+}
+
+impl Leases {
+    async fn all(&self, action: &'static str, time: Duration, text: &[u8]) {
+        let changes: Vec<_> =
+            self.keys.iter().map(|key| Change { key, action, time, text }).collect();
+        if !changes.is_empty() {
+            self.core.change(&self.token, &changes).await;
+        }
+    }
+}
+
+impl Drop for Leases {
+    fn drop(&mut self) {
+        if let (false, Ok(runtime)) = (self.keys.is_empty(), tokio::runtime::Handle::try_current())
+        {
+            let (core, token, keys) =
+                (self.core.clone(), self.token.clone(), std::mem::take(&mut self.keys));
+            runtime.spawn(async move {
+                let releases: Vec<_> = keys
+                    .iter()
+                    .map(|key| Change { key, action: "release", time: Duration::ZERO, text: b"" })
+                    .collect();
+                core.change(&token, &releases).await;
+            });
+        }
+    }
+}
+
+impl Core {
+    /// Lands every one of `leads`. A refresh gives up where Redis fails: its callers have a value.
+    pub(super) async fn lead(
+        &self,
+        mut leads: Vec<Lead>,
+        loader: &Loader,
+        end: Instant,
+        refresh: bool,
+    ) {
+        let (settings, began) = (&self.state.settings, clock::now());
+        let token = crate::random_name().unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        let mut next_claim = began;
+        let mut waited = false;
+        while !leads.is_empty() {
+            // A read can't tell that a lease has expired, so now and then a claim is tried anyway.
+            let (now, mut claims) = (clock::now(), Vec::new());
+            if next_claim <= now {
+                next_claim = now + settings.lease / 5;
+                claims.append(&mut leads);
+            } else {
+                self.poll(&mut leads, &mut claims).await;
+            }
+            let (mut ours, unleased): (Vec<_>, Vec<_>) =
+                claims.into_iter().partition(|lead| lead.need.looked.is_some());
+            let mut leases = Leases {
+                core: self.clone(),
+                token: token.clone(),
+                keys: ours.iter().map(|lead| lead.need.key.clone()).collect(),
+            };
+            let unleased = self.claim_all(&mut ours, &mut leads, unleased, &token).await;
+            leases.keys = ours.iter().map(|lead| lead.need.key.clone()).collect();
+
+            ours.extend(unleased.into_iter().filter(|_| !refresh));
+            if !ours.is_empty() {
+                self.load(ours, leases, loader, end).await;
+            } else if !leads.is_empty() && now >= end {
+                return leads
+                    .into_iter()
+                    .for_each(|lead| lead.land(Err(CacheError::WaitTimeout), now, false));
+            } else if !leads.is_empty() {
+                if !std::mem::replace(&mut waited, true) && !refresh {
+                    self.state.counts.shared_waits.add(leads.len() as u64);
+                }
+                tokio::time::sleep(((now - began) / POLL_SHARE).clamp(POLL_LEAST, POLL_MOST)).await;
+            }
+        }
+    }
+
+    /// Lands the leads whose value has come, and moves those to `claims` whose lease is free.
+    async fn poll(&self, leads: &mut Vec<Lead>, claims: &mut Vec<Lead>) {
+        let (keys, asked) =
+            (leads.iter().map(|lead| &*lead.need.key).collect::<Vec<_>>(), clock::now());
+        let looks = self.look_all(&self.client, &keys).await;
+        for (mut lead, look) in std::mem::take(leads).into_iter().zip(looks) {
+            let Ok(look) = look else {
+                lead.need.looked = None;
+                claims.push(lead);
+                continue;
+            };
+            let rest = match look.entry.filter(|raw| entry::identity(raw) != lead.need.seen) {
+                Some(raw) => self.adopt(lead, raw, asked),
+                None => Some(lead),
+            };
+            if look.lease.is_some() { &mut *leads } else { &mut *claims }.extend(rest);
+        }
+    }
+
+    /// Leaves in `ours` the leads that won their lease. Those whose lease is another's go to
+    /// `waiting`, and those that Redis failed are returned, with `unleased`.
+    async fn claim_all(
+        &self,
+        ours: &mut Vec<Lead>,
+        waiting: &mut Vec<Lead>,
+        mut unleased: Vec<Lead>,
+        token: &str,
+    ) -> Vec<Lead> {
+        if ours.is_empty() {
+            return unleased;
+        }
+        let (time, asked) = (self.state.settings.lease, clock::now());
+        let claims: Vec<_> = ours
+            .iter()
+            .map(|lead| Change {
+                key: &lead.need.key,
+                action: "claim",
+                time,
+                text: &lead.need.seen,
+            })
+            .collect();
+        let verdicts = self.claim(token, &claims).await;
+        for (lead, verdict) in std::mem::take(ours).into_iter().zip(verdicts) {
+            match verdict {
+                Ok(Verdict::Done) => {
+                    lead.holds_lease(token, clock::now());
+                    ours.push(lead);
+                }
+                Ok(Verdict::Entry(raw)) => waiting.extend(self.adopt(lead, raw, asked)),
+                Ok(Verdict::Denied) => waiting.push(lead),
+                Ok(Verdict::Failed(text)) => {
+                    let error = CacheError::loader(text);
+                    let until = asked + *AFTER_FAILURE.range(1).start();
+                    self.state.setbacks.insert(
+                        lead.need.key.clone(),
+                        Setback { error: error.clone(), until, count: 1 },
+                    );
+                    lead.land(Err(error), clock::now(), false);
+                }
+                Err(_) => unleased.push(lead),
+            }
+        }
+        unleased
+    }
+
+    /// Lands `lead` with another's entry. If that is no use, it hands the lead back, to replace it.
+    fn adopt(&self, mut lead: Lead, raw: bytes::Bytes, as_of: Instant) -> Option<Lead> {
+        lead.need.seen = entry::identity(&raw);
+        let now = unix_ms();
+        let Some(entry) = Entry::parse(raw).filter(|entry| now < entry.stale_until) else {
+            return Some(lead);
+        };
+        self.state.local.keep(&lead.need.key, lead.need.mark, &entry, now);
+        lead.land(Ok(entry), as_of, false);
+        None
+    }
+
+    /// Runs the loader once for all of `leads`. The first of them hold `leases`.
+    async fn load(&self, leads: Vec<Lead>, mut leases: Leases, loader: &Loader, end: Instant) {
+        let state = &self.state;
+        let keys = leads.iter().map(|lead| lead.need.key.clone()).collect();
+        let work = async {
+            let _turn =
+                clock::until(end, state.turns.acquire()).await.ok_or(CacheError::WaitTimeout)?;
+            state.counts.loads.add(1);
+            let began = clock::now();
+            let values = tokio::time::timeout(state.settings.load_timeout, loader(keys)).await;
+            Ok((values.map_err(|_| CacheError::LoadTimeout)??, began))
+        };
+        let renew = async {
+            loop {
+                tokio::time::sleep(state.settings.lease / 3).await;
+                leases.all("renew", state.settings.lease, b"").await;
+            }
+        };
+        let result: Result<_, CacheError> =
+            futures_util::future::select(pin!(work), pin!(renew)).await.factor_first().0;
+        match result {
+            Ok((values, began)) => self.store(leads, &leases, values, began).await,
+            // No loader has failed, so whoever has a turn may go ahead: the leases are released.
+            Err(CacheError::WaitTimeout) => {
+                return leads
+                    .into_iter()
+                    .for_each(|lead| lead.land(Err(CacheError::WaitTimeout), clock::now(), false));
+            }
+            Err(error) => self.fail(leads, &leases, error).await,
+        }
+        leases.keys.clear();
+    }
+
+    async fn store(
+        &self,
+        leads: Vec<Lead>,
+        leases: &Leases,
+        values: Vec<Option<Vec<u8>>>,
+        began: Instant,
+    ) {
+        let (state, loaded, now) = (&self.state, clock::now(), unix_ms());
+        let entries: Vec<_> = values
+            .iter()
+            .map(|value| Entry::new(value.as_deref(), loaded - began, &state.settings))
+            .collect();
+        let stores: Vec<_> = leases
+            .keys
+            .iter()
+            .zip(&entries)
+            .map(|(key, entry)| Change::storing(key, "store", entry))
+            .collect();
+        let verdicts =
+            if stores.is_empty() { Vec::new() } else { self.change(&leases.token, &stores).await };
+        let mut verdicts = verdicts.into_iter();
+        for (lead, entry) in leads.into_iter().zip(entries) {
+            state.setbacks.invalidate(&lead.need.key);
+            let as_of = match verdicts.next() {
+                // Invalidated meanwhile: good only for those who asked before the load began.
+                Some(Ok(Verdict::Denied)) => began,
+                verdict => {
+                    state.local.keep(&lead.need.key, lead.need.mark, &entry, now);
+                    if matches!(verdict, Some(Ok(_))) { loaded } else { clock::now() }
+                }
+            };
+            lead.land(Ok(entry), as_of, true);
+        }
+    }
+
+    /// Backs the keys off, here and through Redis in every process.
+    async fn fail(&self, leads: Vec<Lead>, leases: &Leases, error: CacheError) {
+        let state = &self.state;
+        state.counts.load_errors.add(1);
+        let before = leads
+            .iter()
+            .filter_map(|lead| state.setbacks.get(&lead.need.key))
+            .map(|setback| setback.count)
+            .max()
+            .unwrap_or(0);
+        let pause = AFTER_FAILURE.clone().nth(before).unwrap_or_default();
+        let text = std::error::Error::source(&error)
+            .map_or_else(|| error.to_string(), ToString::to_string);
+        leases
+            .all("fail", pause, &text.as_bytes()[..text.floor_char_boundary(MAX_ERROR_TEXT)])
+            .await;
+        let setback = Setback { error, until: clock::now() + pause, count: (before + 1).min(16) };
+        for lead in leads {
+            if state.local.is_unchanged(lead.need.mark) {
+                state.setbacks.insert(lead.need.key.clone(), setback.clone());
+            }
+            lead.land(Err(setback.error.clone()), clock::now(), false);
+        }
+    }
+}

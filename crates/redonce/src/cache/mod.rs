@@ -1,0 +1,343 @@
+//! A cache whose hot key is loaded once across all processes.
+
+mod background;
+mod codec;
+mod counts;
+mod entry;
+mod error;
+mod flight;
+mod get;
+mod load;
+mod local;
+mod remote;
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+pub use codec::{BoxError, Codec, Json};
+pub use counts::CacheStats;
+use counts::Counts;
+use entry::{Entry, unix_ms};
+pub use error::CacheError;
+use flight::Flights;
+use get::Finding;
+use load::{Loader, Setback};
+use local::Local;
+use parking_lot::Mutex;
+use redis::RedisResult;
+use remote::Change;
+use tokio::sync::Semaphore;
+
+use crate::{CacheSettings, Client, clock};
+
+const MAX_REFRESHES: usize = 4096;
+const MAX_RECHECKS: usize = 64;
+const MAX_SETBACKS: u64 = 16_384;
+
+/// Where an answer came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// From Redis within its TTL, or from a load just now.
+    Fresh,
+    /// From Redis, past its TTL and within `stale`.
+    Stale,
+    /// From this process's copy, since Redis did not answer. It may have missed an invalidation.
+    Local,
+}
+
+/// A cache's answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cached<T> {
+    /// `None` if the row does not exist.
+    pub value: Option<T>,
+    /// Where it came from.
+    pub source: Source,
+}
+
+/// A client's caches by name, so that every handle on one shares its loads and its limits.
+#[derive(Default)]
+pub(crate) struct Registry(Mutex<HashMap<String, Arc<State>>>);
+
+struct State {
+    prefix: String,
+    settings: CacheSettings,
+    local: Local,
+    flights: Flights,
+    setbacks: moka::sync::Cache<String, Setback>,
+    /// One for each loader that may run.
+    turns: Semaphore,
+    /// Refreshes get half of them, so that callers who have no value are not kept waiting.
+    refresh_turns: Semaphore,
+    refreshes: Arc<Semaphore>,
+    rechecks: Arc<Semaphore>,
+    counts: Counts,
+}
+
+impl State {
+    fn new(client: &Client, name: &str) -> Self {
+        let settings = client.config().cache(name).clone();
+        let loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS);
+        Self {
+            prefix: remote::prefix(client.config().key_prefix(), name),
+            local: Local::new(settings.local_bytes),
+            flights: Flights::default(),
+            setbacks: moka::sync::Cache::builder()
+                .max_capacity(MAX_SETBACKS)
+                .time_to_live(Duration::from_secs(60))
+                .build(),
+            turns: Semaphore::new(loads),
+            refresh_turns: Semaphore::new(loads.div_ceil(2)),
+            refreshes: Semaphore::new(MAX_REFRESHES).into(),
+            rechecks: Semaphore::new(MAX_RECHECKS).into(),
+            counts: Counts::new(name),
+            settings,
+        }
+    }
+
+    /// The error of the key's last load, while its backoff lasts.
+    fn backing_off(&self, key: &str) -> Option<CacheError> {
+        self.setbacks
+            .get(key)
+            .filter(|setback| clock::now() < setback.until)
+            .map(|setback| setback.error)
+    }
+
+    fn forget(&self, key: &str) {
+        self.local.forget(key);
+        self.flights.ground(key);
+        self.setbacks.invalidate(key);
+    }
+}
+
+/// All of a cache that does not depend on its values' type.
+#[derive(Clone)]
+struct Core {
+    client: Client,
+    /// With `local_after` as its deadline.
+    hurried: Client,
+    state: Arc<State>,
+}
+
+/// A read-through cache in Redis. However many callers in however many processes miss a key, it
+/// is loaded once; and while Redis is down, local copies answer. Clones share everything.
+///
+/// ```no_run
+/// # #[derive(serde::Serialize, serde::Deserialize)] struct Product;
+/// # async fn query_database(id: &str) -> std::io::Result<Option<Product>> { Ok(None) }
+/// # async fn example(client: redonce::Client) -> Result<(), redonce::BoxError> {
+/// let products = client.cache::<Product>("products")?;
+/// let product: Option<Product> = products.get_or_load("42", || query_database("42")).await?;
+/// products.invalidate("42").await?;
+/// # Ok(()) }
+/// ```
+pub struct Cache<T> {
+    core: Core,
+    codec: Arc<dyn Codec<T>>,
+}
+
+impl Client {
+    /// The cache called `name`, with its values as JSON. It has the settings under
+    /// `[caches.NAME]`, or the defaults.
+    pub fn cache<T>(&self, name: &str) -> RedisResult<Cache<T>>
+    where
+        Json: Codec<T>,
+    {
+        self.cache_with_codec(name, Json)
+    }
+
+    /// [`cache`](Self::cache), with another codec.
+    pub fn cache_with_codec<T>(&self, name: &str, codec: impl Codec<T>) -> RedisResult<Cache<T>> {
+        let state = self
+            .shared
+            .caches
+            .0
+            .lock()
+            .entry(name.into())
+            .or_insert_with(|| State::new(self, name).into())
+            .clone();
+        let client = state
+            .settings
+            .pool
+            .as_ref()
+            .map_or_else(|| Ok(self.clone()), |pool| self.pool(pool))?;
+        // A replica may lack an invalidation that was acknowledged.
+        let client =
+            client.with(|options| (options.idempotency_key, options.replicas) = (None, false));
+        let hurried = client.with_deadline(state.settings.local_after.min(client.options.deadline));
+        Ok(Cache { core: Core { client, hurried, state }, codec: Arc::new(codec) })
+    }
+}
+
+impl<T: Send + 'static> Cache<T> {
+    /// The value for `key`, or `None` if its row does not exist.
+    ///
+    /// `loader` runs only if this caller is the one to load the key: here for a miss, where
+    /// dropping the future hands the load to a waiter, or on a task of its own for a refresh.
+    pub async fn get_or_load<F, E>(
+        &self,
+        key: &str,
+        loader: impl FnOnce() -> F + Send + 'static,
+    ) -> Result<Option<T>, CacheError>
+    where
+        F: Future<Output = Result<Option<T>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        Ok(self.lookup(key, loader).await?.value)
+    }
+
+    /// [`get_or_load`](Self::get_or_load), and whether the value is fresh, stale or local.
+    pub async fn lookup<F, E>(
+        &self,
+        key: &str,
+        loader: impl FnOnce() -> F + Send + 'static,
+    ) -> Result<Cached<T>, CacheError>
+    where
+        F: Future<Output = Result<Option<T>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let began = clock::now();
+        let finding = match self.find(key, began).await {
+            Finding::Answer(answer) => return Ok(answer),
+            finding => finding,
+        };
+        // A caller leads one key at most once, so the loader is there when it is wanted.
+        let once = Mutex::new(Some(loader));
+        let loader = self.loader(move |_| {
+            let load = once.lock().take().map(|loader| loader());
+            async move {
+                Ok(vec![load.ok_or(CacheError::WaitTimeout)?.await.map_err(CacheError::loader)?])
+            }
+        });
+        Box::pin(self.resolve(vec![finding], loader, began))
+            .await?
+            .pop()
+            .ok_or(CacheError::WaitTimeout)
+    }
+
+    /// The values of the rows that exist among `keys`: one round trip for the hits, and one call
+    /// of `loader` for the misses, which returns the rows that it found.
+    ///
+    /// `loader` is called again only to refresh stale keys, or to take over another's failed load.
+    pub async fn get_many<F, E>(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<str>>,
+        loader: impl Fn(Vec<String>) -> F + Send + Sync + 'static,
+    ) -> Result<HashMap<String, T>, CacheError>
+    where
+        F: Future<Output = Result<HashMap<String, T>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let (began, mut seen) = (clock::now(), HashSet::new());
+        let keys: Vec<String> = keys
+            .into_iter()
+            .map(|key| key.as_ref().into())
+            .filter(|key: &String| seen.insert(key.clone()))
+            .collect();
+        let findings = self.find_all(&keys.iter().map(String::as_str).collect::<Vec<_>>()).await;
+        let loader = self.loader(move |keys| {
+            let load = loader(keys.clone());
+            async move {
+                let mut rows = load.await.map_err(CacheError::loader)?;
+                Ok(keys.iter().map(|key| rows.remove(key)).collect())
+            }
+        });
+        let answers = self.resolve(findings, loader, began).await?;
+        Ok(keys
+            .into_iter()
+            .zip(answers)
+            .filter_map(|(key, answer)| Some((key, answer.value?)))
+            .collect())
+    }
+
+    /// Removes the value, and keeps any load in flight, in any process, from storing its own.
+    /// Call it after the database has changed.
+    pub async fn invalidate(&self, key: &str) -> Result<(), CacheError> {
+        let _changing = Changing::new(&self.core.state, key);
+        self.core
+            .client
+            .run(&[b"DEL", &self.core.redis_key(key)])
+            .await
+            .map(drop)
+            .map_err(CacheError::Redis)
+    }
+
+    /// Stores `value`, and keeps any load in flight, in any process, from storing its own.
+    pub async fn set(&self, key: &str, value: &T) -> Result<(), CacheError> {
+        let state = &self.core.state;
+        let changing = Changing::new(state, key);
+        let entry = Entry::new(
+            Some(&self.codec.encode(value).map_err(CacheError::codec)?),
+            Duration::ZERO,
+            &state.settings,
+        );
+        let stored = self.core.change("", &[Change::storing(key, "set", &entry)]).await.pop();
+        stored.transpose().map_err(CacheError::Redis)?;
+        // Kept only if no other change here has overlapped this one, and may have come after it.
+        let alone = state.local.is_unchanged(changing.mark);
+        drop(changing);
+        if alone {
+            state.local.keep(key, state.local.mark(key), &entry, unix_ms());
+        }
+        Ok(())
+    }
+
+    /// What this cache has done in this process.
+    pub fn stats(&self) -> CacheStats {
+        self.core.state.counts.read()
+    }
+
+    fn loader<F>(&self, load: impl Fn(Vec<String>) -> F + Send + Sync + 'static) -> Loader
+    where
+        F: Future<Output = Result<Vec<Option<T>>, CacheError>> + Send + 'static,
+    {
+        let codec = self.codec.clone();
+        Arc::new(move |keys| {
+            let (values, codec) = (load(keys), codec.clone());
+            Box::pin(async move {
+                let values = values.await?;
+                let encode =
+                    |value: &Option<T>| value.as_ref().map(|value| codec.encode(value)).transpose();
+                values.iter().map(encode).collect::<Result<_, _>>().map_err(CacheError::codec)
+            })
+        })
+    }
+}
+
+/// Forgets a key before it is changed in Redis, and again afterwards however that ends: a read in
+/// between may still have found the old value.
+struct Changing<'a> {
+    state: &'a State,
+    key: &'a str,
+    mark: local::Mark,
+}
+
+impl<'a> Changing<'a> {
+    fn new(state: &'a State, key: &'a str) -> Self {
+        state.forget(key);
+        Self { state, key, mark: state.local.mark(key) }
+    }
+}
+
+impl Drop for Changing<'_> {
+    fn drop(&mut self) {
+        self.state.forget(self.key);
+    }
+}
+
+impl<T> Clone for Cache<T> {
+    fn clone(&self) -> Self {
+        Self { core: self.core.clone(), codec: self.codec.clone() }
+    }
+}
+
+impl<T> fmt::Debug for Cache<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("prefix", &self.core.state.prefix).finish_non_exhaustive()
+    }
+}
