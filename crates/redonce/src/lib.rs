@@ -34,6 +34,8 @@ mod clock;
 mod config;
 mod dedicated;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod link;
 mod net;
 mod observe;
@@ -68,4 +70,9 @@ fn random_name() -> Option<String> {
     let mut bits = [0; 16];
     getrandom::fill(&mut bits).ok()?;
     Some(format!("{:032x}", u128::from_le_bytes(bits)))
+}
+
+/// A user's name as part of a key: it can't run into the rest of the key, or be a hash tag.
+fn escape_name(name: &str) -> String {
+    name.replace('%', "%25").replace(':', "%3A").replace('{', "%7B").replace('}', "%7D")
 }

@@ -79,6 +79,19 @@ impl Cluster {
         self.members.iter().map(|member| member.relay.addr().to_string()).collect()
     }
 
+    /// Makes the servers announce their own ports, for benchmarks. The other methods that look at
+    /// the slot map no longer work afterwards.
+    pub fn bypass_relays(&self) {
+        self.members
+            .iter()
+            .for_each(|member| member.server.run("CONFIG SET cluster-announce-port 0"));
+        let relayed = |port: &u16| self.members.iter().any(|member| member.port() == *port);
+        let direct = |at| {
+            self.map(at).is_some_and(|map| !map.iter().any(|(.., ports)| ports.iter().any(relayed)))
+        };
+        wait("every member knows the new ports", || (0..self.members.len()).all(direct));
+    }
+
     /// The slot of `key`.
     pub fn slot(&self, key: &str) -> u16 {
         self.members[0].server.query(&format!("CLUSTER KEYSLOT {key}"))

@@ -84,7 +84,7 @@ impl State {
         let settings = client.config().cache(name).clone();
         let loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS);
         Self {
-            prefix: remote::prefix(client.config().key_prefix(), name),
+            prefix: format!("{}cache:{}:", client.config().key_prefix(), crate::escape_name(name)),
             local: Local::new(settings.local_bytes),
             flights: Flights::default(),
             setbacks: moka::sync::Cache::builder()

@@ -50,12 +50,6 @@ pub(super) enum Verdict {
     Denied,
 }
 
-/// The start of a cache's keys. The name is escaped, so that it can't run into a key or be a hash tag.
-pub(super) fn prefix(key_prefix: &str, name: &str) -> String {
-    let name = name.replace('%', "%25").replace(':', "%3A").replace('{', "%7B").replace('}', "%7D");
-    format!("{key_prefix}cache:{name}:")
-}
-
 impl Core {
     pub(super) fn redis_key(&self, key: &str) -> Vec<u8> {
         [self.state.prefix.as_bytes(), key.as_bytes()].concat()

@@ -8,7 +8,12 @@ use super::{
     attempt::{Extras, Request, Way},
     recover::passing_error,
 };
-use crate::{clock, dedicated::Borrowed, error::Failure, link::Miss};
+use crate::{
+    Cause, clock,
+    dedicated::Borrowed,
+    error::Failure,
+    link::{Miss, Price},
+};
 
 impl Call<'_> {
     /// Returns once a server has answered, whatever it said. It is not counted as a call.
@@ -20,6 +25,23 @@ impl Call<'_> {
             let _ = self.attempt(node, Request::new(&ping, &Way::Read), clock::now()).await;
         }
         Ok(())
+    }
+
+    /// Makes a new connection and drops it, which shows that the credentials hold now.
+    pub(crate) async fn verify(mut self) -> Result<(), Box<Failure>> {
+        loop {
+            let target = self.target(None).await?;
+            self.attempts += 1;
+            let miss = match clock::until(self.deadline, target.node.site.dial()).await {
+                Some(Ok(_)) => {
+                    self.pool.router.detect();
+                    return Ok(());
+                }
+                Some(Err(fault)) => Miss::NotRun(fault, Price::Backoff),
+                None => Miss::ended(Cause::Deadline, None),
+            };
+            self.recover(miss, &target, &[]).await?;
+        }
     }
 
     /// Borrows a dedicated connection to the node that has `key`, with a call's retries.
@@ -41,7 +63,7 @@ impl Call<'_> {
     }
 
     /// Asks the server something for our own purposes, with a read's retries.
-    pub(super) async fn inquire(
+    pub(crate) async fn inquire(
         &mut self,
         slot: Option<u16>,
         commands: &[Command<'_>],

@@ -62,7 +62,16 @@ impl Config {
 
     /// Reads the text of a configuration file.
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        let (builder, lines) = file::read(text)?;
+        Self::from_toml_over(text, None)
+    }
+
+    /// Reads a file, with another default for `max_connections`.
+    pub(crate) fn from_toml_over(
+        text: &str,
+        max_connections: Option<u32>,
+    ) -> Result<Self, ConfigError> {
+        let (mut builder, lines) = file::read(text)?;
+        builder.defaults.max_connections = builder.defaults.max_connections.or(max_connections);
         match builder.build() {
             Ok(config) => Ok(Self { lines, ..config }),
             Err(error) => {

@@ -6,5 +6,6 @@ mod subscriber;
 pub(crate) mod topics;
 
 pub use connection::Dedicated;
+pub(crate) use connection::Session;
 pub(crate) use shelf::{Borrowed, Shelf};
 pub use subscriber::{Notice, Subscriber};

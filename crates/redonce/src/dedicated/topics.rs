@@ -29,16 +29,20 @@ const MAX_INBOX: usize = 16_384;
 /// How often a quiet subscriber looks whether its server was replaced.
 const TICK: Duration = Duration::from_millis(500);
 
+/// What a subscription is to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum TopicKind {
+pub enum TopicKind {
+    /// `SUBSCRIBE`
     Channel,
+    /// `PSUBSCRIBE`
     Pattern,
+    /// `SSUBSCRIBE`
     Shard,
 }
 
 impl TopicKind {
     /// What the names of its commands and messages start with.
-    pub(crate) fn prefix(self) -> &'static str {
+    pub fn prefix(self) -> &'static str {
         ["", "p", "s"][self as usize]
     }
 }
@@ -54,7 +58,7 @@ enum Standing {
 
 /// What a subscriber hands on.
 #[derive(Debug)]
-pub(crate) enum Delivery {
+pub enum Delivery {
     /// A whole `message`, `pmessage` or `smessage` frame.
     Message(Bytes),
     /// Messages may have been missed. All subscriptions are active again.

@@ -24,6 +24,8 @@ pub(crate) struct Connector {
     pub(crate) password: Option<Secret>,
     pub(crate) db: i64,
     pub(crate) resp3: bool,
+    /// Whether to use a cluster's node as if it stood alone.
+    pub(crate) lone: bool,
     client_name: Option<String>,
     #[cfg(feature = "tls")]
     tls: Option<super::tls::Tls>,
@@ -37,6 +39,7 @@ impl Connector {
             password: server.outside_password()?.or(endpoint.password.clone()),
             db: endpoint.db,
             resp3: endpoint.resp3,
+            lone: false,
             client_name: server.client_name.clone(),
             #[cfg(feature = "tls")]
             tls: endpoint.tls.then(|| super::tls::Tls::new(server)).transpose()?,
@@ -74,7 +77,7 @@ impl Connector {
             let reply = conn.reply().await.map_err(failed)?;
             match resp::error_text(&reply) {
                 Some(text) => self.judge(step[0], text)?,
-                None if step[0] == "HELLO" => conn.clustered = says_cluster(&reply),
+                None if step[0] == "HELLO" => conn.clustered = says_cluster(&reply) && !self.lone,
                 None => {}
             }
         }

@@ -84,7 +84,7 @@ impl Place {
         }
     }
 
-    pub(super) fn address(&self) -> Option<Address> {
+    pub(crate) fn address(&self) -> Option<Address> {
         match self {
             Self::Fixed(address) | Self::Member(address, _) => Some(address.clone()),
             Self::Watched(sentinel) => sentinel.primary(),

@@ -1,0 +1,134 @@
+//! One server: redonce with its default settings beside redis-rs, fred and rustis.
+
+use fred::interfaces::ClientLike;
+use redonce::{Client, Config, Writes};
+use redonce_testkit::Server;
+
+use crate::{
+    Args,
+    measure::{Contender, Results, compare, runtime, verdict},
+    peer::{Calls, Data, Mix, Rs},
+    proxy::redis_benchmark,
+};
+
+const PEERS: [&str; 3] = ["redis-rs", "fred", "rustis"];
+
+/// The name, the calls, the tasks, the threads, the value's size, and the target over the fastest peer.
+type Workload = (&'static str, Mix, u64, usize, usize, Option<f64>);
+
+const WORKLOADS: [Workload; 13] = [
+    ("GET, 256 tasks", Mix::Get, 256, 1, 16, Some(1.5)),
+    ("nine GETs to one INCR, 256 tasks", Mix::NineToOne, 256, 1, 16, Some(1.25)),
+    ("INCR, 256 tasks", Mix::Incr, 256, 1, 16, Some(0.9)),
+    ("GET, 1 task", Mix::Get, 1, 1, 16, Some(0.97)),
+    ("INCR, 1 task", Mix::Incr, 1, 1, 16, Some(0.75)),
+    ("GET, 2560 tasks", Mix::Get, 2560, 1, 16, None),
+    ("INCR, 2560 tasks", Mix::Incr, 2560, 1, 16, None),
+    ("GET, 256 tasks, 2 threads", Mix::Get, 256, 2, 16, None),
+    ("INCR, 256 tasks, 2 threads", Mix::Incr, 256, 2, 16, None),
+    ("GET of 1 KB, 256 tasks", Mix::Get, 256, 1, 1000, None),
+    ("SET of 1 KB, 256 tasks", Mix::Set, 256, 1, 1000, None),
+    ("GET of 100 KB, 32 tasks", Mix::Get, 32, 1, 100_000, None),
+    ("SET of 100 KB, 32 tasks", Mix::Set, 32, 1, 100_000, None),
+];
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let server = Server::builder().try_start()?;
+    println!("## Clients, on {}", server.info("redis_version").unwrap_or_default());
+    let mut at_256 = Vec::new();
+    for workload @ (name, mix, tasks, threads, size, target) in
+        WORKLOADS.into_iter().filter(|workload| workload.0.contains(&args.workload))
+    {
+        let results = measure(args, &server, workload)?;
+        let best = |figure: &dyn Fn(&str) -> f64, pick: fn(f64, f64) -> f64| {
+            PEERS.map(figure).into_iter().fold(f64::NAN, pick)
+        };
+        let (ours, fastest) = (results.rate("redonce"), best(&|peer| results.rate(peer), f64::max));
+        match target {
+            Some(target) => verdict("rate over the fastest peer's", ours / fastest, target..),
+            None => println!("- rate over the fastest peer's: **{:.2}**", ours / fastest),
+        }
+        let (client_cpu, server_cpu) = (
+            |name: &str| results.of(name, |it| it.client_cpu),
+            |name: &str| results.of(name, |it| it.server_cpu),
+        );
+        if (tasks, threads, size) == (256, 1, 16) {
+            at_256.push((mix, ours));
+        }
+        match name {
+            "GET, 256 tasks" => {
+                verdict("rate over redis-rs's", ours / results.rate("redis-rs"), 1.0..);
+                verdict(
+                    "client CPU over the best peer's",
+                    client_cpu("redonce") / best(&client_cpu, f64::min),
+                    ..=0.7,
+                );
+            }
+            "INCR, 256 tasks" => {
+                verdict("rate over redis-rs's", ours / results.rate("redis-rs"), 0.8..);
+                verdict(
+                    "server CPU over a bare INCR's, at its lowest",
+                    server_cpu("redonce")
+                        / best(&server_cpu, f64::min).min(server_cpu("redonce, at-most-once")),
+                    ..=2.5,
+                );
+            }
+            _ => {}
+        }
+        if let Some((_, rate)) = at_256.iter().find(|(known, _)| *known == mix && tasks == 2560) {
+            verdict("rate over its own at 256 tasks", ours / rate, 0.8..);
+        }
+    }
+    Ok(())
+}
+
+fn measure(
+    args: &Args,
+    server: &Server,
+    (name, mix, tasks, threads, size, _): Workload,
+) -> anyhow::Result<Results> {
+    let (runtime, url, servers) = (runtime(threads)?, server.url(), [server]);
+    let (ours, bare, manager, fred, rustis) = runtime.block_on(async {
+        let fred = fred::types::Builder::from_config(fred::types::config::Config::from_url(&url)?)
+            .build()?;
+        fred.init().await?;
+        anyhow::Ok((
+            Client::connect(&url).await?,
+            Client::new(Config::builder(&url).writes(Writes::AtMostOnce).build()?)?,
+            redis::Client::open(&*url)?.get_connection_manager().await?,
+            fred,
+            rustis::client::Client::connect(&*url).await?,
+        ))
+    })?;
+    let data = runtime.block_on(Data::store(Rs(manager.clone()), mix, size));
+
+    let mut contenders = vec![
+        Contender::new("redonce", &runtime, &servers, tasks, Calls(Rs(ours), data.clone())),
+        Contender::new("redis-rs", &runtime, &servers, tasks, Calls(Rs(manager), data.clone())),
+        Contender::new("fred", &runtime, &servers, tasks, Calls(fred, data.clone())),
+        Contender::new("rustis", &runtime, &servers, tasks, Calls(rustis, data.clone())),
+    ];
+    if matches!(mix, Mix::Incr | Mix::Set) {
+        contenders.insert(
+            1,
+            Contender::new(
+                "redonce, at-most-once",
+                &runtime,
+                &servers,
+                tasks,
+                Calls(Rs(bare), data),
+            ),
+        );
+    }
+    if let "GET, 256 tasks" | "INCR, 256 tasks" = name {
+        contenders.push(redis_benchmark(
+            "redis-benchmark -c 1 -P 128",
+            server.addr().port(),
+            if mix == Mix::Get { "get" } else { "incr" },
+            1,
+            128,
+        )?);
+    }
+    contenders.retain(|contender| args.client.is_empty() || contender.name == args.client);
+    Ok(compare(args, name, &contenders))
+}

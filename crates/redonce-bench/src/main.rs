@@ -1,0 +1,59 @@
+//! redonce beside other clients and proxies, in interleaved rounds against the same real server.
+//! Every target is a ratio within one run. Start it with `scripts/bench`.
+
+mod cache;
+mod clients;
+mod cluster;
+mod measure;
+mod peer;
+mod proxy;
+
+use std::time::Duration;
+
+use clap::Parser;
+
+#[derive(Parser)]
+struct Args {
+    /// The parts to run. All by default.
+    parts: Vec<Part>,
+    /// Each figure is the median of this many rounds.
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of one contender's turn, in milliseconds.
+    #[arg(long, default_value_t = 300)]
+    millis: u64,
+    /// Runs only the client workloads whose name contains this.
+    #[arg(long, default_value = "")]
+    workload: String,
+    /// Runs only the client of this name, for profiling.
+    #[arg(long, default_value = "")]
+    client: String,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Clients,
+    Cache,
+    Cluster,
+    Proxy,
+}
+
+impl Args {
+    fn turn(&self) -> Duration {
+        Duration::from_millis(self.millis)
+    }
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let all = <Part as clap::ValueEnum>::value_variants();
+    for part in if args.parts.is_empty() { all } else { &args.parts } {
+        match part {
+            Part::Clients => clients::run(&args)?,
+            Part::Cache => cache::run(&args)?,
+            Part::Cluster => cluster::run(&args)?,
+            Part::Proxy => proxy::run(&args)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! Runs contenders in turns, and sums their rounds up.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use cpu_time::ProcessTime;
+use redonce_testkit::Server;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::Args;
+
+/// Reading the clock for every call would be a cost of its own.
+const TIME_ONE_IN: u64 = 17;
+
+pub(crate) fn runtime(threads: usize) -> anyhow::Result<Runtime> {
+    let mut builder =
+        if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    Ok(builder.worker_threads(threads).enable_all().build()?)
+}
+
+/// One task's calls, numbered from a start of its own.
+pub(crate) trait Work: Clone + Send + 'static {
+    fn call(&mut self, number: u64) -> impl Future<Output = ()> + Send;
+}
+
+/// Times are in microseconds, and CPU times are for one call.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sample {
+    pub(crate) rate: f64,
+    pub(crate) p50: f64,
+    pub(crate) p99: f64,
+    pub(crate) client_cpu: f64,
+    pub(crate) server_cpu: f64,
+}
+
+pub(crate) fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+}
+
+fn server_cpu(servers: &[&Server]) -> f64 {
+    let seconds = |server: &Server, field| {
+        server.info(field).and_then(|seconds| seconds.parse().ok()).unwrap_or(f64::NAN)
+    };
+    servers
+        .iter()
+        .map(|server| seconds(server, "used_cpu_sys") + seconds(server, "used_cpu_user"))
+        .sum()
+}
+
+/// Something that can take a turn of a given length.
+pub(crate) struct Contender<'a> {
+    pub(crate) name: &'static str,
+    pub(crate) turn: Box<dyn Fn(Duration) -> Sample + 'a>,
+}
+
+impl<'a> Contender<'a> {
+    /// `tasks` copies of `work`, each calling in a closed loop.
+    pub(crate) fn new(
+        name: &'static str,
+        runtime: &'a Runtime,
+        servers: &'a [&'a Server],
+        tasks: u64,
+        work: impl Work,
+    ) -> Self {
+        let turn = move |length| {
+            let stop = Arc::new(AtomicBool::new(false));
+            let (server_before, cpu, started) =
+                (server_cpu(servers), ProcessTime::now(), Instant::now());
+            let task =
+                |task: u64| runtime.spawn(call_until(work.clone(), task * 7919, stop.clone()));
+            let tasks: Vec<_> = (0..tasks).map(task).collect();
+            let results = runtime.block_on(async {
+                tokio::time::sleep(length).await;
+                stop.store(true, Relaxed);
+                futures_util::future::try_join_all(tasks).await.expect("no call fails")
+            });
+            let (took, cpu) = (started.elapsed().as_secs_f64(), cpu.elapsed().as_secs_f64());
+            let calls = results.iter().map(|(calls, _)| calls).sum::<u64>() as f64;
+            let times: Vec<_> = results.into_iter().flat_map(|(_, times)| times).collect();
+            Sample {
+                rate: calls / took,
+                p50: quantile(times.clone(), 0.5),
+                p99: quantile(times, 0.99),
+                client_cpu: cpu * 1e6 / calls,
+                server_cpu: (server_cpu(servers) - server_before) * 1e6 / calls,
+            }
+        };
+        Self { name, turn: Box::new(turn) }
+    }
+}
+
+async fn call_until(mut work: impl Work, first: u64, stop: Arc<AtomicBool>) -> (u64, Vec<f64>) {
+    let (mut number, mut times) = (first, Vec::new());
+    while !stop.load(Relaxed) {
+        let started = number.is_multiple_of(TIME_ONE_IN).then(Instant::now);
+        work.call(number).await;
+        times.extend(started.map(|started| started.elapsed().as_secs_f64() * 1e6));
+        number += 1;
+    }
+    (number - first, times)
+}
+
+/// Each contender's medians.
+pub(crate) struct Results(Vec<(&'static str, Sample)>);
+
+impl Results {
+    /// Not a number for a contender that was left out.
+    pub(crate) fn of(&self, name: &str, figure: impl Fn(&Sample) -> f64) -> f64 {
+        self.0
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map_or(f64::NAN, |(_, sample)| figure(sample))
+    }
+
+    pub(crate) fn rate(&self, name: &str) -> f64 {
+        self.of(name, |sample| sample.rate)
+    }
+}
+
+/// Gives the contenders their turns, starting each round with another, and prints a table.
+pub(crate) fn compare(args: &Args, title: &str, contenders: &[Contender<'_>]) -> Results {
+    contenders.iter().for_each(|contender| _ = (contender.turn)(args.turn() / 4));
+    let mut rounds = vec![Vec::new(); contenders.len()];
+    for round in 0..args.rounds as usize {
+        for at in (0..contenders.len()).map(|step| (round + step) % contenders.len()) {
+            rounds[at].push((contenders[at].turn)(args.turn()));
+        }
+    }
+    println!(
+        "\n### {title}\n\n| | calls/s | P50 µs | P99 µs | client CPU µs | server CPU µs |\n|---|--:|--:|--:|--:|--:|"
+    );
+    let summarize = |(contender, samples): (&Contender<'_>, Vec<Sample>)| {
+        let mut row = format!("| {} |", contender.name);
+        // The spread is half the distance between the quartiles.
+        let mut figure = |pick: fn(&Sample) -> f64, decimals: usize| {
+            let [low, median, high] =
+                [0.25, 0.5, 0.75].map(|share| quantile(samples.iter().map(pick).collect(), share));
+            row += &if median > 0.0 {
+                format!(" {median:.decimals$} ±{:.0}% |", 50.0 * (high - low) / median)
+            } else {
+                " |".into()
+            };
+            median
+        };
+        let sample = Sample {
+            rate: figure(|it| it.rate, 0),
+            p50: figure(|it| it.p50, 0),
+            p99: figure(|it| it.p99, 0),
+            client_cpu: figure(|it| it.client_cpu, 2),
+            server_cpu: figure(|it| it.server_cpu, 2),
+        };
+        println!("{row}");
+        (contender.name, sample)
+    };
+    let results = Results(contenders.iter().zip(rounds).map(summarize).collect());
+    println!();
+    results
+}
+
+/// Prints a figure beside its target.
+pub(crate) fn verdict(
+    what: &str,
+    found: f64,
+    target: impl std::ops::RangeBounds<f64> + std::fmt::Debug,
+) {
+    if !found.is_nan() {
+        println!(
+            "- {what}: **{found:.2}** (target {target:?}: {})",
+            if target.contains(&found) { "met" } else { "MISSED" }
+        );
+    }
+}

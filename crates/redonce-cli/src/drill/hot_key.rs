@@ -1,0 +1,124 @@
+//! A hot key has expired, and a crowd asks for it at once.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use futures_util::future::{BoxFuture, FutureExt, try_join_all};
+use redis::AsyncCommands;
+use redonce::Client;
+
+use super::{Stage, report::Row};
+use crate::output::{millis, percentile, time};
+
+/// Each has a client and a memory of its own, as a process would.
+const PROCESSES: usize = 4;
+const CALLERS: usize = 250;
+const QUERY_TIME: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Design {
+    CacheAside,
+    Moka,
+    Redonce,
+}
+
+#[derive(Clone, Default)]
+struct Database(Arc<AtomicUsize>);
+
+impl Database {
+    async fn query(self) -> String {
+        self.0.fetch_add(1, Relaxed);
+        tokio::time::sleep(QUERY_TIME).await;
+        "row".into()
+    }
+}
+
+pub(super) async fn run(stage: &Stage) -> anyhow::Result<Vec<Row>> {
+    let designs = [
+        (Design::CacheAside, "cache-aside"),
+        (Design::Moka, "moka per process"),
+        (Design::Redonce, "redonce"),
+    ];
+    try_join_all(designs.map(|(design, name)| stampede(stage, design, name))).await
+}
+
+async fn stampede(stage: &Stage, design: Design, name: &'static str) -> anyhow::Result<Row> {
+    let (relay, database) = (stage.relay()?, Database::default());
+    let key = format!("{}hot:{}", stage.prefix, design as usize);
+    let process = |ttl| {
+        let config = stage.config_via(&relay).command_timeout(Duration::from_secs(2));
+        Client::new(
+            config
+                .cache("products", |cache| {
+                    cache.ttl(ttl).stale(Duration::from_secs(60)).early_refresh(0.0)
+                })
+                .build()?,
+        )
+    };
+    // For redonce an expired key is a stale entry. For the others it is gone.
+    let mut clients = vec![process(Duration::from_nanos(1))?];
+    if design == Design::Redonce {
+        clients[0].cache::<String>("products")?.set(&key, &"row".into()).await?;
+    }
+
+    let mut reads: Vec<BoxFuture<'_, anyhow::Result<String>>> = Vec::new();
+    for _ in 0..PROCESSES {
+        let client = process(Duration::from_secs(60))?;
+        client.warm_up().await?;
+        let (ours, local) = (client.cache::<String>("products")?, moka::future::Cache::new(10));
+        for _ in 0..CALLERS {
+            let (database, key, ours, local) =
+                (database.clone(), &key, ours.clone(), local.clone());
+            let aside = cache_aside(client.clone(), key, database.clone());
+            let load = move || database.query().map(|row| Ok::<_, Infallible>(Some(row)));
+            reads.push(match design {
+                Design::CacheAside => async { Ok(aside.await?) }.boxed(),
+                Design::Moka => {
+                    async move { Ok(local.try_get_with_by_ref(key, aside).await?) }.boxed()
+                }
+                Design::Redonce => {
+                    async move { Ok(ours.get_or_load(key, load).await?.unwrap_or_default()) }
+                        .boxed()
+                }
+            });
+        }
+        clients.push(client);
+    }
+    let started = Instant::now();
+    let mut waits =
+        try_join_all(reads.into_iter().map(|read| read.map(|row| row.map(|_| started.elapsed()))))
+            .await?;
+    // A refresh in the background counts too.
+    tokio::time::sleep(2 * QUERY_TIME).await;
+    for client in clients {
+        client.shutdown(Duration::from_secs(1)).await;
+    }
+
+    let (loads, wait) = (database.0.load(Relaxed), percentile(&mut waits, 0.5));
+    let mut row = Row::new("hot key expires", name, 1);
+    (row.calls, row.ok, row.executed, row.duplicates) =
+        (waits.len(), waits.len(), loads, loads.saturating_sub(1));
+    row.measure("loads", loads);
+    row.measure("wait_ms", millis(wait));
+    row.remark = format!("database loads: {loads}; callers waited {} at the median", time(wait));
+    Ok(row)
+}
+
+async fn cache_aside(
+    mut client: Client,
+    key: &str,
+    database: Database,
+) -> redis::RedisResult<String> {
+    if let Some(row) = client.get(key).await? {
+        return Ok(row);
+    }
+    let row = database.query().await;
+    let () = client.set_ex(key, &row, 60).await?;
+    Ok(row)
+}

@@ -1,0 +1,160 @@
+//! The `[proxy]` table, and the flags that add to it.
+
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+
+use anyhow::{Context, bail};
+use redonce::Config;
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::Args;
+
+/// Where to listen.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) enum Bind {
+    Tcp(String),
+    Unix(PathBuf),
+}
+
+impl FromStr for Bind {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Some(path) = text
+            .strip_prefix("unix://")
+            .or(text.strip_prefix("unix:"))
+            .or(text.starts_with('/').then_some(text))
+        {
+            return Ok(Self::Unix(path.into()));
+        }
+        let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+        let port: u16 = port.parse().map_err(|_| "write PORT, HOST:PORT or unix:PATH")?;
+        Ok(Self::Tcp(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host })))
+    }
+}
+
+impl TryFrom<String> for Bind {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => f.write_str(address),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Listener {
+    pub(super) listen: Bind,
+    #[serde(default = "default_pool")]
+    pub(super) pool: String,
+    #[serde(default)]
+    pub(super) lend_credentials: bool,
+}
+
+fn default_pool() -> String {
+    "default".into()
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Settings {
+    pub(super) listeners: Vec<Listener>,
+    pub(super) admin: Option<Bind>,
+    pub(super) threads: usize,
+    pub(super) max_clients: usize,
+    pub(super) max_request_bytes: usize,
+    pub(super) max_buffered_bytes: usize,
+    #[serde(deserialize_with = "duration")]
+    pub(super) drain: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            listeners: Vec::new(),
+            admin: None,
+            threads: 1,
+            max_clients: 10_000,
+            max_request_bytes: 64 << 20,
+            max_buffered_bytes: 512 << 20,
+            drain: Duration::from_secs(10),
+        }
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let form = |_| Error::custom(r#"write a duration with its unit, such as "10s""#);
+    humantime::parse_duration(&String::deserialize(from)?).map_err(form)
+}
+
+/// What is wrong in `[proxy]`.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub(crate) line: Option<usize>,
+    pub(crate) message: String,
+}
+
+impl Settings {
+    pub(super) fn from_toml(text: &str, config: &Config) -> Result<Self, Problem> {
+        #[derive(Deserialize)]
+        struct File {
+            #[serde(default)]
+            proxy: Settings,
+        }
+        let File { proxy } = toml::from_str(text).map_err(|error| Problem {
+            line: error.span().map(|span| text[..span.start].matches('\n').count() + 1),
+            message: format!("in [proxy]: {}", error.message()),
+        })?;
+        let problem = |message| Err(Problem { line: config.line_of("proxy"), message });
+        if let Some(Listener { pool, .. }) =
+            proxy.listeners.iter().find(|listener| config.pool(&listener.pool).is_none())
+        {
+            return problem(format!("a listener names the pool `{pool}`: add [pools.{pool}]"));
+        }
+        for (key, value, most) in [
+            ("threads", proxy.threads, 1024),
+            ("max_clients", proxy.max_clients, 1 << 24),
+            ("max_request_bytes", proxy.max_request_bytes, proxy.max_buffered_bytes),
+        ] {
+            if !(1..=most).contains(&value) {
+                return problem(format!("`proxy.{key}` must be from 1 to {most}"));
+            }
+        }
+        Ok(proxy)
+    }
+}
+
+pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
+    let (text, origin) = match (&args.config, &args.url) {
+        (Some(path), _) => (crate::text::read_toml(path)?, path.display().to_string()),
+        (_, url) => (
+            format!("url = {}", toml::Value::from(url.clone().unwrap_or_default())),
+            "--url".into(),
+        ),
+    };
+    let config = redonce::internal::sidecar_config(&text).context(origin.clone())?;
+    let mut settings = match Settings::from_toml(&text, &config) {
+        Ok(settings) => settings,
+        Err(Problem { line, message }) => bail!("{origin}: line {}: {message}", line.unwrap_or(1)),
+    };
+    if let Some(listen) = args.listen.clone() {
+        settings.listeners.push(Listener {
+            listen,
+            pool: default_pool(),
+            lend_credentials: args.lend_credentials,
+        });
+    } else if settings.listeners.is_empty() {
+        bail!("say where to listen: pass --listen 6380, or add [[proxy.listeners]] to the file");
+    }
+    settings.admin = args.admin.clone().or(settings.admin);
+    Ok((config, settings))
+}

@@ -1,0 +1,122 @@
+//! The clients that lead to Redis: one for each user, database and protocol, so that no
+//! connection, batch or ledger is ever shared between two users.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use redonce::{
+    Cause, Client,
+    internal::{self, Denial, Login},
+};
+use tokio::sync::Semaphore;
+
+const MAX_LOGINS: usize = 256;
+/// So that a crowd of clients that log in together does not become a crowd of connections.
+const MAX_VERIFYING: usize = 32;
+/// How long the server's verdict on a login that no `AUTH` has just made is reused.
+const VERDICT_LASTS: Duration = Duration::from_secs(1);
+
+/// One login's client. Sessions hold it, which keeps it from being dropped.
+pub(super) struct Access {
+    pub(super) client: Client,
+    /// Held while it is renewed, so that those who need that share one connection.
+    verdict: tokio::sync::Mutex<Option<(Instant, Result<(), Bytes>)>>,
+}
+
+pub(super) struct Upstream {
+    base: Client,
+    logins: Mutex<HashMap<Login, Arc<Access>>>,
+    verifying: Semaphore,
+}
+
+impl Upstream {
+    pub(super) fn new(base: Client) -> Self {
+        Self { base, logins: Mutex::default(), verifying: Semaphore::new(MAX_VERIFYING) }
+    }
+
+    pub(super) fn first_login(&self, lent: bool) -> Login {
+        Login { lent, db: internal::db(&self.base), ..Login::default() }
+    }
+
+    /// Has the server judge `login`. With `afresh`, as for `AUTH`, no earlier verdict counts.
+    pub(super) async fn log_in(&self, login: &Login, afresh: bool) -> Result<Arc<Access>, Bytes> {
+        let known = self.logins.lock().get(login).cloned();
+        let access = match known {
+            Some(access) => access,
+            None => {
+                let client = internal::log_in(&self.base, login)
+                    .map_err(|error| internal::error(&format!("NOTEXECUTED {error}")))?;
+                let access = Arc::new(Access { client, verdict: None.into() });
+                // A password that has not been verified takes no place from those that have.
+                if afresh { access } else { self.keep(login, access)? }
+            }
+        };
+        if afresh {
+            self.verify(&access.client)
+                .await
+                .map_err(|(Denial::Refused(error) | Denial::Unreachable(error))| error)?;
+            *access.verdict.lock().await = Some((Instant::now(), Ok(())));
+            return self.keep(login, access);
+        }
+
+        // A refusal is shared only with those who waited for it, as the server may be back by now.
+        let asked = Instant::now();
+        let mut verdict = access.verdict.lock().await;
+        let stands = |(at, result): &(Instant, Result<_, _>)| {
+            *at >= asked || (result.is_ok() && at.elapsed() < VERDICT_LASTS)
+        };
+        if !verdict.as_ref().is_some_and(stands) {
+            let was_accepted = matches!(*verdict, Some((_, Ok(()))));
+            let retries =
+                if was_accepted { 0 } else { access.client.config().default_pool().max_retries };
+            let result = match self.verify(&access.client.with_max_retries(retries)).await {
+                // While it can't be asked, its last word stands.
+                Err(Denial::Unreachable(_)) if was_accepted => Ok(()),
+                Err(Denial::Refused(error) | Denial::Unreachable(error)) => Err(error),
+                Ok(()) => Ok(()),
+            };
+            *verdict = Some((Instant::now(), result));
+        }
+        let result = verdict.as_ref().map_or(Ok(()), |(_, result)| result.clone());
+        drop(verdict);
+        result.map(|()| access)
+    }
+
+    async fn verify(&self, client: &Client) -> Result<(), Denial> {
+        let _turn = self.verifying.acquire().await;
+        internal::verify(client).await
+    }
+
+    fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, Bytes> {
+        let mut logins = self.logins.lock();
+        if logins.len() >= MAX_LOGINS {
+            logins.retain(|_, access| Arc::strong_count(access) > 1);
+        }
+        if logins.len() >= MAX_LOGINS && !logins.contains_key(login) {
+            return Err(internal::error(&format!(
+                "NOTEXECUTED refused: the proxy serves at most {MAX_LOGINS} users and databases at once"
+            )));
+        }
+        Ok(logins.entry(login.clone()).or_insert(access).clone())
+    }
+
+    /// Whether Redis answers, even if only to ask for a password.
+    pub(super) async fn answers(&self) -> bool {
+        let reply = redis::cmd("PING").exec_async(&mut self.base.with_max_retries(0)).await;
+        reply
+            .err()
+            .and_then(|error| Cause::of(&error))
+            .is_none_or(|cause| cause == Cause::Authentication)
+    }
+
+    pub(super) async fn shut_down(&self, timeout: Duration) {
+        let all: Vec<_> = self.logins.lock().values().cloned().collect();
+        join_all(all.iter().map(|access| access.client.shutdown(timeout))).await;
+    }
+}

@@ -1,0 +1,86 @@
+//! `redonce drill`.
+
+use redonce_testkit::Server;
+
+use crate::{Output, command, redonce};
+
+#[test]
+fn the_drill_shows_duplicates_with_retries_unknowns_without_and_neither_with_redonce() {
+    let output = redonce("drill --json");
+    let json = output.json();
+    assert_eq!((output.code, &*output.err), (0, ""), "{json:#}");
+    let rows = json["results"].as_array().unwrap();
+    let count = |scenario: &str, client: &str, key: &str| {
+        rows.iter().find(|row| row["scenario"] == scenario && row["client"] == client).unwrap()[key]
+            .as_u64()
+            .unwrap()
+    };
+    for scenario in ["lost replies", "stall", "late request", "silent connection"] {
+        let ours = |key| count(scenario, "redonce", key);
+        assert_eq!(
+            (ours("executed"), ours("duplicates"), ours("unknown")),
+            (ours("ok"), 0, 0),
+            "{json:#}"
+        );
+        assert!(ours("faults") > 0 && count(scenario, "redis-rs", "unknown") > 0, "{json:#}");
+    }
+    assert!(
+        ["lost replies", "stall", "late request"].iter().all(|scenario| count(
+            scenario,
+            "redis-rs + retry",
+            "duplicates"
+        ) > 0),
+        "{json:#}"
+    );
+    assert!(
+        count("outage", "redonce", "requests") < count("outage", "redis-rs + retry", "requests"),
+        "{json:#}"
+    );
+    assert_eq!(count("hot key expires", "redonce", "loads"), 1);
+    assert!(
+        count("hot key expires", "moka per process", "loads") > 1
+            && count("hot key expires", "cache-aside", "loads") > 4
+    );
+    for scenario in ["noisy neighbour", "sentinel failover", "cluster failover", "resharding"] {
+        assert!(count(scenario, "redonce", "ok") > 0, "{json:#}");
+    }
+}
+
+#[test]
+fn on_a_shared_server_it_touches_only_its_own_keys_and_removes_them() {
+    let server = Server::builder()
+        .config("user drill on >hunter2 ~redonce:drill:* +@all -@dangerous")
+        .start();
+    server.run("SET theirs 1");
+    let output = redonce(&format!(
+        "drill --only sale,hot-key --url redis://drill:hunter2@{}",
+        server.addr()
+    ));
+    assert!(
+        output.code == 0
+            && output.out.contains("| lost replies")
+            && output.out.contains("repeated no write"),
+        "{}{}",
+        output.out,
+        output.err
+    );
+    assert_eq!(server.query::<Vec<String>>("KEYS *"), ["theirs"]);
+}
+
+#[test]
+fn without_a_server_it_says_how_to_get_one() {
+    let output = Output::of(command("drill").env("PATH", "").env_remove("REDONCE_SERVER"));
+    assert!(output.code == 2 && output.err.contains("apt install redis-server"), "{}", output.err);
+
+    let output = redonce(&format!(
+        "drill --url redis://:hunter2@127.0.0.1:{}",
+        redonce_testkit::free_port().unwrap()
+    ));
+    assert!(
+        output.code == 2
+            && output.err.contains("can't reach the server")
+            && !output.err.contains("hunter2"),
+        "{}",
+        output.err
+    );
+}

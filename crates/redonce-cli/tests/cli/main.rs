@@ -1,0 +1,49 @@
+//! The `redonce` program, run as its users run it.
+
+mod charts;
+mod check;
+mod drill;
+mod proxy;
+mod proxy_access;
+mod proxy_limits;
+mod sidecar;
+mod spring;
+
+use std::process::Command;
+
+use serde_json::Value;
+
+struct Output {
+    code: i32,
+    out: String,
+    err: String,
+}
+
+impl Output {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            code: output.status.code().unwrap(),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
+    }
+
+    #[track_caller]
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.out)
+            .unwrap_or_else(|_| panic!("exit {}: {}{}", self.code, self.out, self.err))
+    }
+}
+
+/// The program, with arguments that are separated by spaces.
+fn command(args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_redonce"));
+    command.args(args.split_whitespace()).env_remove("REDONCE_URL");
+    command
+}
+
+fn redonce(args: &str) -> Output {
+    Output::of(&mut command(args))
+}

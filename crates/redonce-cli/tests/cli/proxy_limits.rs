@@ -1,0 +1,101 @@
+//! Limits, and clients that misbehave.
+
+use std::{io::Write, net::Shutdown, time::Duration};
+
+use redonce_testkit::{Server, eventually};
+
+use crate::{proxy::PATIENT, sidecar::Sidecar};
+
+#[tokio::test]
+async fn each_limit_has_an_error_that_names_it() {
+    let server = Server::start();
+    let proxy = Sidecar::start(
+        &server.url(),
+        &format!(
+            "{PATIENT}[proxy]\nmax_clients = 3\nmax_request_bytes = 500_000\nmax_buffered_bytes = 600_000"
+        ),
+    );
+    let mut bystander = proxy.client();
+    for (input, error) in [
+        ("*2\r\n$3\r\nGET\r\n$9999999999999\r\n".into(), "proxy.max_request_bytes"),
+        ("*999999999999\r\n".into(), "proxy.max_request_bytes"),
+        ("*1\r\n*1\r\n".into(), "nested"),
+        ("*1\r\n:1\r\n".into(), "expected '$'"),
+        ("*1\r\n$x\r\n".into(), "invalid length"),
+        ("x".repeat(70_000), "too big inline request"),
+    ] {
+        let mut client = proxy.client();
+        let reply = client.write(input.as_bytes()).read();
+        assert!(reply.starts_with("-ERR Protocol error") && reply.contains(error), "{reply}");
+        assert_eq!(client.read(), "closed");
+        eventually("it is gone", || proxy.has_clients(1)).await;
+    }
+
+    let (mut hoarder, set) = (proxy.client(), format!("SET k {}", "x".repeat(50_000)));
+    assert_eq!(hoarder.ask("MULTI"), "+OK");
+    let _third = proxy.client();
+    assert!(proxy.client().read().starts_with("-ERR max number of clients"));
+    let refusal = (0..20).map(|_| hoarder.ask(&set)).find(|reply| reply != "+QUEUED").unwrap();
+    assert!(refusal.contains("proxy.max_buffered_bytes"), "{refusal}");
+    assert_eq!(bystander.ask(&format!("SET k {}", "x".repeat(400_000))), "+OK");
+}
+
+#[test]
+fn a_client_that_never_reads_is_held_back_and_harms_no_other() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    server.run("SETRANGE big 100000 x");
+
+    let mut deaf = proxy.client();
+    deaf.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    let requests = "GET big\r\n".repeat(10_000);
+    assert!(
+        (0..2000).any(|_| deaf.stream.write_all(requests.as_bytes()).is_err()),
+        "it was never held back"
+    );
+
+    assert_eq!(proxy.client().ask("INCR n; STRLEN big"), ":1; :100001");
+    assert!(server.calls("get") < 500, "{} replies were fetched for it", server.calls("get"));
+    assert_eq!(deaf.frame().unwrap().len(), 100_012);
+}
+
+#[test]
+fn seeded_random_and_truncated_input_never_panics_it() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let words: Vec<_> = "GET SET INCR MULTI EXEC DISCARD WATCH UNWATCH SUBSCRIBE UNSUBSCRIBE PSUBSCRIBE HELLO AUTH SELECT CLIENT SETNAME \
+        RESET REDONCE.ONCE EVAL EVALSHA SCRIPT LOAD EXISTS XREAD STREAMS PING k 0 1 2 3 -1 99999999999999999999 \" ' \\x"
+        .split(' ')
+        .chain([""])
+        .collect();
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..600 {
+        let mut input = Vec::new();
+        for _ in 0..rng.usize(1..12) {
+            let request: Vec<_> =
+                (0..rng.usize(..5)).map(|_| rng.choice(&words).unwrap().as_bytes()).collect();
+            match rng.u8(..8) {
+                0 => input.extend([request.join(&b' '), b"\r\n".into()].concat()),
+                _ => redonce_core::resp::write_command(&mut input, &request),
+            }
+        }
+        let mut client = proxy.client();
+        match rng.u8(..4) {
+            0 => input.truncate(rng.usize(..input.len())),
+            1 => (0..3).for_each(|_| {
+                let at = rng.usize(..input.len());
+                input[at] = rng.u8(..);
+            }),
+            // Left whole, it is run to its end.
+            _ => {
+                client.write(&input).send("QUIT");
+                while client.frame().is_some() {}
+                continue;
+            }
+        }
+        let _ = client.write(&input).stream.shutdown(Shutdown::Write);
+        while client.frame().is_some() {}
+    }
+    assert_eq!(proxy.client().ask("PING"), "+PONG");
+    assert!(!proxy.log().contains("panicked"), "{}", proxy.log());
+}
