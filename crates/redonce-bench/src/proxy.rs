@@ -102,6 +102,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     )?;
     let theirs = Listening::start(
         Command::new("nutcracker").arg("-c").arg(file).args([
+            "-o",
+            "/dev/null",
             "-a",
             "127.0.0.1",
             "-s",

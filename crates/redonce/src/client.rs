@@ -199,7 +199,7 @@ impl Client {
 
     /// Runs one of redonce's own commands. An error reply is an error here.
     pub(crate) async fn run(&self, args: &[&[u8]]) -> RedisResult<Bytes> {
-        let reply = self.call().command(Command::new(args.iter().copied())).await?;
+        let reply = self.call().command(|| Command::new(args.iter().copied())).await?;
         match resp::error_text(&reply) {
             Some(_) => Err(adapter::server_error(&reply)),
             None => Ok(reply),

@@ -93,8 +93,8 @@ pub fn objection(client: &Client, command: &Command<'_>) -> Option<Bytes> {
 }
 
 #[inline]
-pub async fn command(client: &Client, command: Command<'_>) -> Bytes {
-    frame(client.call().command(command).await)
+pub async fn command(client: &Client, command: &Command<'_>) -> Bytes {
+    frame(client.call().command(|| command.clone()).await)
 }
 
 pub async fn pipeline(

@@ -53,9 +53,8 @@ async fn sell(stage: &Stage, (name, fault, every): Scenario, kind: Kind) -> anyh
     };
     join_all((0..WORKERS).map(worker)).await;
 
-    relay.deliver_held().await;
-    // Behind all that its callers gave up on, so that the count is final.
-    let _ = tokio::time::timeout(2 * TIMEOUT, contender.call(redis::cmd("PING"))).await;
+    // For what its callers gave up on to arrive, so that the count is final.
+    tokio::time::sleep(PAST_THE_TIMEOUT).await;
     contender.close().await;
     Ok(sale.audit(&stage.direct, relay.faults()).await?)
 }

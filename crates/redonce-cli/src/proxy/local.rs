@@ -88,7 +88,7 @@ impl Session {
             // What a library says of itself can't be put on a connection that others share.
             ("client|setinfo" | "client|capa", _) => self.ok(),
             ("info", _) => {
-                let info = internal::command(client, command.clone()).await;
+                let info = internal::command(client, command).await;
                 self.reply(as_standalone(info));
             }
             ("readonly" | "readwrite" | "asking", _) => self.error(NO_CLUSTER),
@@ -126,7 +126,7 @@ impl Session {
             _ if inner.is_empty() => self.wrong_arity("redonce.once"),
             _ if handles(client, &command) => self.refuse(client, &command),
             Ok(id) => {
-                let reply = internal::command(&client.idempotent(id), command).await;
+                let reply = internal::command(&client.idempotent(id), &command).await;
                 self.reply(reply);
             }
             Err(_) => self.error("NOTEXECUTED refused: the id must be UTF-8 text"),

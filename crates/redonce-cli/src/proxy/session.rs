@@ -174,9 +174,7 @@ impl Session {
                     rest.iter().take_while(|command| !local::handles(client, command)).count();
                 match &rest[..forwarded] {
                     [] => {}
-                    [lone] => {
-                        self.out.extend_from_slice(&internal::command(client, lone.clone()).await)
-                    }
+                    [lone] => self.out.extend_from_slice(&internal::command(client, lone).await),
                     all => Box::pin(internal::pipeline(client, all))
                         .await
                         .for_each(|reply| self.out.extend_from_slice(&reply)),

@@ -103,7 +103,7 @@ impl Session {
         }
         if !command.arity_holds() {
             // It can't run, so the server may as well word the error.
-            let error = internal::command(client, command.clone()).await;
+            let error = internal::command(client, command).await;
             self.reply(error);
         } else if command.spec().class == Class::State
             || local::is_once(command)

@@ -71,8 +71,11 @@ fn compare(protocol: &str) {
             continue;
         }
         for pipelined in [false, true] {
-            let [direct, ours] = [server.addr(), proxy.addr()]
-                .map(|addr| transcript(Raw::to(addr), protocol, case, pipelined));
+            let [direct, ours] = [server.addr(), proxy.addr()].map(|addr| {
+                // The last case's subscriber may not be gone yet.
+                server.run("CLIENT KILL TYPE pubsub");
+                transcript(Raw::to(addr), protocol, case, pipelined)
+            });
             if direct != ours {
                 differences.push(format!(
                     "pipelined {pipelined}: {text}\n  direct: {direct:?}\n  ours:   {ours:?}"

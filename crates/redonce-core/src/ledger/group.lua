@@ -1,7 +1,7 @@
 -- Runs a group: one caller's pipeline, transaction or script. item.rs gives the layout.
 local PIPELINE, UNCHECKED = 0, 1
 local GROWS, MAY_GROW, SCRIPT = 1, 2, 3
-local TYPED, SPARSE = 1, 2
+local UNTYPED, SPARSE = 0, 2
 local FIRST_COMMAND, FIRST_WORD = 4, 3
 
 local function refused(reason)
@@ -38,8 +38,9 @@ local function objection(command)
   return not (ok and allowed) and 'ERR the command is unknown, or the ACL forbids it or its keys'
 end
 
--- Returns the reply, and whether a receipt can hold it.
-local function run_command(command)
+-- Runs a script, a typed command, or any command on a full server. Returns the reply, and whether a
+-- receipt can hold it.
+local function run_unusual(command)
   local kind, typing = command[1], command[2]
   if kind == SCRIPT then
     local reason = objection(command)
@@ -54,7 +55,7 @@ local function run_command(command)
   end
 
   local reply
-  if typing < TYPED then
+  if typing == UNTYPED then
     reply = call(unpack(command, FIRST_WORD))
   else
     -- Only where it is needed: under RESP3 Lua loses the nils in an array and the order of a map.
@@ -69,19 +70,26 @@ local function run_command(command)
       end
     end
   end
-  if failure(reply) or (type(reply) == 'number' and (reply >= EXACT or reply <= -EXACT)) then
-    reply = mend(reply, command, FIRST_WORD)
-  end
-  return reply or false, true
+  return reply, true
 end
 
 -- A refusal ends the list, so that the client can go on from there in order.
 local function run_commands(group)
   local replies, packable = {}, true
   for i = FIRST_COMMAND, #group do
-    local reply, packs = run_command(group[i])
-    replies[i - FIRST_COMMAND + 1], packable = reply, packable and packs
-    if is_refusal(reply) then
+    local command = group[i]
+    local reply, packs
+    if command[2] == UNTYPED and not full then
+      reply, packs = call(unpack(command, FIRST_WORD)), true
+    else
+      reply, packs = run_unusual(command)
+    end
+    local kind = type(reply)
+    if (kind == 'table' or (kind == 'number' and (reply >= EXACT or reply <= -EXACT))) and command[1] ~= SCRIPT then
+      reply = (kind == 'number' or reply.err) and mend(reply, command, FIRST_WORD) or reply
+    end
+    replies[i - FIRST_COMMAND + 1], packable = reply or false, packable and packs
+    if kind == 'table' and is_refusal(reply) then
       break
     end
   end

@@ -5,7 +5,8 @@
 //!
 //! - A lone command is its word count (plus 8192 if it can't grow the data), then its words. It
 //!   is flat to spare the server a table for each command.
-//! - A group is 0, then `[mode, record, keys to check, command…]`. A record is `false` or
+//! - A pipeline of such commands is minus the number of their elements, then those.
+//! - Any other group is 0, then `[mode, record, keys to check, command…]`. A record is `false` or
 //!   `[key, fingerprint, ttl]`. A command is `[kind, typing, word…]`, and a script is
 //!   `[3, database, keys, arguments, clustered]`.
 
@@ -55,11 +56,11 @@ pub fn fingerprint(commands: &[Command<'_>]) -> String {
     hash.digest().to_string()
 }
 
-/// Whether a write can travel without a group around it.
+/// Whether a command that fits Lua can travel without a group around it.
 #[inline]
 pub fn is_lone(command: &Command<'_>, resp3: bool) -> bool {
     let spec = command.spec();
-    spec.class == Class::Write && !spec.has(Flags::UNLISTED) && !(resp3 && spec.has(Flags::TYPED))
+    spec.class != Class::Script && !spec.has(Flags::UNLISTED) && !(resp3 && spec.has(Flags::TYPED))
 }
 
 /// Appends a lone write, and returns how many elements it adds to the batch.
@@ -93,6 +94,13 @@ pub struct Group<'a> {
 impl Group<'_> {
     /// Appends the group, and returns how many elements it adds to the batch.
     pub fn write(&self, out: &mut Vec<u8>) -> usize {
+        if self.mode == Mode::Pipeline
+            && self.commands.iter().all(|command| is_lone(command, self.resp3))
+        {
+            let count: usize = self.commands.iter().map(|command| command.args().len() + 1).sum();
+            let _ = encode::write_sint(out, -(count as i64));
+            return 1 + self.commands.iter().map(|command| write_lone(out, command)).sum::<usize>();
+        }
         number(out, 0);
         array(out, 3 + self.commands.len());
         number(out, self.mode as usize);

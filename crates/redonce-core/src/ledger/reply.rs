@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::{
-    command::{Command, Flags},
+    command::{Command, Flags, Spec},
     resp::{self, elements, write_header},
 };
 
@@ -27,8 +27,8 @@ pub enum Reply {
 impl Reply {
     /// Whether `frame` is the exact reply as it stands.
     #[inline]
-    pub fn is_exact(command: &Command<'_>, frame: &[u8]) -> bool {
-        !frame.starts_with(NOTE) && !command.spec().has(RESHAPED.or(NIL_ARRAYS))
+    pub fn is_exact(spec: &Spec, frame: &[u8]) -> bool {
+        !frame.starts_with(NOTE) && !spec.has(RESHAPED.or(NIL_ARRAYS))
     }
 
     /// Reads the element of a batch's answer that belongs to `command`.

@@ -48,8 +48,8 @@ impl From<&Server> for Upstream {
     }
 }
 
-/// A request on its way: what releases it, unless the clock does, and the task that delivers it.
-type Held = (Option<oneshot::Sender<()>>, JoinHandle<()>);
+/// A request on its way: what releases it, and the task that delivers it.
+type Held = (oneshot::Sender<()>, JoinHandle<()>);
 
 struct Shared {
     upstream: Mutex<Upstream>,
@@ -215,7 +215,7 @@ impl Relay {
         *self.shared.upstream.lock() = upstream.into();
     }
 
-    /// Releases the held requests, and waits until the server has answered them and the delayed ones.
+    /// Releases the held requests, and waits until the server has answered them.
     pub async fn deliver_held(&self) {
         let (releases, tasks): (Vec<_>, Vec<_>) = self.shared.held.lock().drain(..).unzip();
         drop(releases);

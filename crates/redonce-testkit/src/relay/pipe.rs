@@ -26,7 +26,7 @@ enum Stop {
     Closed,
     Silent,
     /// With a request that is still on its way.
-    Held(Vec<u8>, Option<Duration>),
+    Held(Vec<u8>),
 }
 
 pub(super) async fn serve(mut client: TcpStream, shared: Arc<Shared>) {
@@ -53,7 +53,7 @@ pub(super) async fn serve(mut client: TcpStream, shared: Arc<Shared>) {
         match stop {
             Stop::Closed => return Ok(()),
             Stop::Silent => {}
-            Stop::Held(request, delay) => deliver_later(server, request, delay, &shared),
+            Stop::Held(request) => hold(server, request, &shared),
         }
         swallow(&mut client).await
     };
@@ -104,8 +104,12 @@ async fn copy(
                 Some(Fault::CutRequest) => (0, Some(Stop::Closed)),
                 Some(Fault::HalveRequest) => (chunk.len() / 2, Some(Stop::Closed)),
                 Some(Fault::Silence) => (0, Some(Stop::Silent)),
-                Some(Fault::HoldRequest) => (0, Some(Stop::Held(chunk.into(), None))),
-                Some(Fault::DelayRequest(by)) => (0, Some(Stop::Held(chunk.into(), Some(by)))),
+                Some(Fault::HoldRequest) => (0, Some(Stop::Held(chunk.into()))),
+                Some(Fault::DelayRequest(by)) => {
+                    shared.fired();
+                    sleep(by).await;
+                    (chunk.len(), None)
+                }
                 later => {
                     let mut armed = for_reply.lock();
                     *armed = armed.or(later);
@@ -163,18 +167,10 @@ async fn forward(
     to.write_all(bytes).await
 }
 
-fn deliver_later(
-    mut server: Box<dyn Socket>,
-    request: Vec<u8>,
-    by: Option<Duration>,
-    shared: &Shared,
-) {
+fn hold(mut server: Box<dyn Socket>, request: Vec<u8>, shared: &Shared) {
     let (release, released) = oneshot::channel();
-    // Kept by the task for a timed delay, so that only the clock releases it.
-    let (release, kept) = if by.is_some() { (None, Some(release)) } else { (Some(release), None) };
     let task = tokio::spawn(async move {
-        let _kept = kept;
-        let _ = timeout(by.unwrap_or(Duration::MAX), released).await;
+        let _ = released.await;
         let _ = server.write_all(&request).await;
         // An answer shows that the server has dealt with it. Half a request gets none.
         let _ = timeout(Duration::from_secs(5), server.read(&mut [0; 64])).await;

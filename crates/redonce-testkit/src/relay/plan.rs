@@ -16,7 +16,7 @@ pub enum Fault {
     HalveReply,
     /// The reply, and all behind it, waits this long.
     DelayReply(Duration),
-    /// The request arrives this much later, even if its sender has given up and gone.
+    /// The request, and all behind it, arrives this much later, even if its sender has gone.
     DelayRequest(Duration),
     /// The request waits for [`Relay::deliver_held`](crate::Relay::deliver_held), and the
     /// connection is silent from then on.

@@ -26,7 +26,7 @@ impl ConnectionLike for Client {
         if cmd.in_scan_mode() {
             return Box::pin(async move { self.req_packed_command(&plain(cmd)).await });
         }
-        Box::pin(async move { value(&self.call().command(command(cmd)).await?) })
+        Box::pin(async move { value(&self.call().command(|| command(cmd)).await?) })
     }
 
     fn req_packed_commands<'a>(
@@ -87,7 +87,7 @@ impl Client {
             {
                 self.run_pipeline(inner, true, 0, 1).await
             }
-            [lone] if offset == 0 => Ok(vec![value(&self.call().command(lone.clone()).await?)?]),
+            [lone] if offset == 0 => Ok(vec![value(&self.call().command(|| lone.clone()).await?)?]),
             commands => self.run_pipeline(commands, false, offset, count).await,
         }
     }

@@ -58,7 +58,8 @@ impl Core {
     /// Reads one key, in one round trip.
     #[inline]
     pub(super) async fn look(&self, client: &Client, key: &str) -> RedisResult<Look> {
-        look(client.call().command(read(&self.redis_key(key))).await)
+        let key = self.redis_key(key);
+        look(client.call().command(|| read(&key)).await)
     }
 
     /// Reads several, in one round trip to each node.

@@ -1,8 +1,9 @@
 //! One attempt: a permit, the breaker's leave, and a connection.
 
 use std::{
-    pin::pin,
+    pin::{Pin, pin},
     sync::Arc,
+    task::{Context, Poll, Waker, ready},
     time::{Duration, Instant},
 };
 
@@ -14,11 +15,13 @@ use redonce_core::{
     resp,
 };
 
+use tokio::sync::SemaphorePermit;
+
 use super::Call;
 use crate::{
-    Cause, clock,
+    Cause, Pass, clock,
     error::{Fault, is_transient},
-    link::{Job, Kind, Miss},
+    link::{Attempt, Job, Kind, Miss, own_waker},
     pool::Node,
     route::{self, is_redirect},
 };
@@ -96,67 +99,92 @@ impl<'a> Request<'a> {
     }
 }
 
+/// An attempt that is under way, with what it holds meanwhile.
+pub(super) struct Launched<'a> {
+    attempt: Attempt<'a>,
+    pass: Option<Pass<'a>>,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Future for Launched<'_> {
+    type Output = Result<Bytes, Miss>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(Pin::new(&mut self.attempt).poll(cx));
+        // Failures are reported by the link, once for each connection.
+        if let (Ok(_) | Err(Miss::Refused(_)), Some(pass)) = (&result, self.pass.take()) {
+            pass.success();
+        }
+        Poll::Ready(result)
+    }
+}
+
+/// The permits that `commands` take on `node`, unless they are too large to send at all.
+#[inline]
+pub(super) fn permits(node: &Node, commands: &[Command<'_>]) -> Option<u32> {
+    match commands.iter().map(Command::size).sum() {
+        MAX_REQUEST.. => None,
+        size if size < node.bytes_per_permit => Some(1),
+        size => Some(1 + (size / node.bytes_per_permit) as u32),
+    }
+}
+
 impl Call<'_> {
     /// An attempt on the node's shared connection.
-    #[inline]
-    pub(super) async fn attempt(
-        &self,
-        node: &Node,
-        request: Request<'_>,
-        now: Instant,
-    ) -> Result<Bytes, Miss> {
-        let size: usize = request.commands.iter().map(Command::size).sum();
-        if size >= MAX_REQUEST {
-            return Err(Miss::ended(
-                Fault::refused("the request is 2 GiB or more: split it"),
-                None,
-            ));
-        }
-        let permits = 1 + if size < node.bytes_per_permit {
-            0
-        } else {
-            (size / node.bytes_per_permit) as u32
-        };
-        let open = || Miss::ended(Cause::BreakerOpen, None);
-        let (_permit, now) = match node.gate.try_enter(permits) {
-            Some(permit) => (permit, now),
+    pub(super) async fn attempt(&self, node: &Node, request: Request<'_>) -> Result<Bytes, Miss> {
+        let too_large =
+            || Miss::ended(Fault::refused("the request is 2 GiB or more: split it"), None);
+        let permits = permits(node, request.commands).ok_or_else(too_large)?;
+        let permit = match node.gate.try_enter(permits) {
+            Some(permit) => permit,
             None => {
                 // The pass is not kept, since a probe must not spend its place in a queue.
-                drop(node.site.breaker.admit_at(now).ok_or_else(open)?);
-                let permit = Box::pin(node.gate.enter(permits, &node.site, self.deadline)).await;
-                (permit.map_err(|cause| Miss::ended(cause, None))?, clock::now())
+                drop(node.site.breaker.admit().ok_or(Miss::ended(Cause::BreakerOpen, None))?);
+                let permit = node.gate.enter(permits, &node.site, self.deadline).await;
+                permit.map_err(|cause| Miss::ended(cause, None))?
             }
         };
+        let launched = self.launch(node, request, permit, clock::now(), own_waker().await)?;
+        launched.await
+    }
+
+    /// Asks the breaker, and hands the request to the link.
+    #[inline]
+    pub(super) fn launch<'n>(
+        &self,
+        node: &'n Node,
+        request: Request<'_>,
+        permit: SemaphorePermit<'n>,
+        now: Instant,
+        waker: Waker,
+    ) -> Result<Launched<'n>, Miss> {
         if now >= self.deadline {
             return Err(Miss::ended(Cause::Deadline, None));
         }
-        let pass = node.site.breaker.admit_at(now).ok_or_else(open)?;
-
+        let Some(pass) = node.site.breaker.admit_at(now) else {
+            return Err(Miss::ended(Cause::BreakerOpen, None));
+        };
         let kind = match request.way {
             Way::Read => Kind::Read,
             Way::Bare | Way::Blocking(_) => Kind::Bare,
             Way::Lone => Kind::Protected(None),
             Way::Group(program, _) => Kind::Protected(Some(program.clone())),
         };
-        let (asking, routed) = (request.asking, node.site.place.is_routed());
         let empties = |command: &Command<'_>| {
             matches!(command.spec().name, "flushall" | "flushdb" | "swapdb")
         };
-        let flushes = matches!(kind, Kind::Bare) && request.commands.iter().any(empties);
         let job = Job {
+            flushes: matches!(kind, Kind::Bare) && request.commands.iter().any(empties),
             kind,
-            asking,
-            routed,
-            flushes,
+            weight: request.commands.len().try_into().unwrap_or(u32::MAX),
+            asking: request.asking,
+            routed: node.site.place.is_routed(),
             timeout: self.options.timeout,
             deadline: self.deadline,
         };
-        let result = node.link.attempt(job, |out| request.encode(out, node)).await;
-        // Failures are reported by the link, once for each connection.
-        if matches!(result, Ok(_) | Err(Miss::Refused(_))) {
-            pass.success();
-        }
-        result
+        let attempt = node.link.submit(job, waker, |out| request.encode(out, node))?;
+        Ok(Launched { attempt, pass: Some(pass), _permit: permit })
     }
 
     /// An attempt in whichever way the request needs.
@@ -167,7 +195,7 @@ impl Call<'_> {
             Way::Read if !request.asking && self.may_use_replica(request.commands) => {
                 self.read_from_replica(node, request).await
             }
-            _ => self.attempt(node, request, clock::now()).await,
+            _ => self.attempt(node, request).await,
         }
     }
 
@@ -186,13 +214,13 @@ impl Call<'_> {
     /// Asks a replica, and the primary too if that fails or is slow.
     async fn read_from_replica(&self, primary: &Node, request: Request<'_>) -> Result<Bytes, Miss> {
         let (router, env) = (&self.pool.router, &self.pool.env);
-        let from_primary = async { self.attempt(primary, request, clock::now()).await };
+        let from_primary = async { self.attempt(primary, request).await };
         let Some(replica) = router.replica(router.slot_of(&request.commands[..1]).unwrap_or(None))
         else {
             return from_primary.await;
         };
         let mut from_replica = pin!(async {
-            let frames = self.attempt(&replica, request, clock::now()).await.ok()?;
+            let frames = self.attempt(&replica, request).await.ok()?;
             let unserved = |frame: Bytes| {
                 resp::error_text(&frame).is_some_and(|text| is_transient(text) || is_redirect(text))
             };

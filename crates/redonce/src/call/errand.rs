@@ -22,7 +22,7 @@ impl Call<'_> {
         self.inquire(None, &ping, None).await?;
         // A cluster with one node down still serves the rest, so these may fail.
         for node in self.pool.router.primaries().iter().skip(1) {
-            let _ = self.attempt(node, Request::new(&ping, &Way::Read), clock::now()).await;
+            let _ = self.attempt(node, Request::new(&ping, &Way::Read)).await;
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Call<'_> {
             let request =
                 Request { commands, way: &Way::Read, asking: target.asking, extras: Some(&extras) };
             self.attempts += 1;
-            let miss = match self.attempt(&target.node, request, clock::now()).await {
+            let miss = match self.attempt(&target.node, request).await {
                 Ok(frames) => match resp::Frames(frames.clone())
                     .find_map(|frame| passing_error(&frame, &target.node))
                 {

@@ -19,10 +19,11 @@ use std::{
 pub(crate) use atomic::Committed;
 use attempt::{Request, Way};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 pub(crate) use plan::check;
 use recover::Trouble;
 use redonce_core::{
-    command::{Class, Command},
+    command::{Class, Command, Spec},
     ledger::Reply,
 };
 use tracing::Instrument;
@@ -30,6 +31,7 @@ use tracing::Instrument;
 use crate::{
     Cause, PoolSettings, clock,
     error::{Failure, Fault},
+    link::own_waker,
     pool::Pool,
 };
 
@@ -78,28 +80,57 @@ impl<'a> Call<'a> {
         Self { pool, options, started, deadline, blocked: false, attempts: 0, trouble: None }
     }
 
-    /// Runs one command.
+    /// Runs one command. It is made again if it needs more than a plain first attempt, so that this
+    /// future, which is copied into a box for every call, holds next to nothing.
     #[inline]
-    pub(crate) async fn command(mut self, command: Command<'_>) -> Answer {
+    pub(crate) async fn command<'c>(&mut self, command: impl Fn() -> Command<'c>) -> Answer {
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
-        let span = self.span(command.spec().name);
-        let commands = std::slice::from_ref(&command);
-        let run = async {
-            let mut tried = None;
-            if let Some((node, way)) = self.direct(&command) {
-                self.attempts = 1;
-                let result = self.attempt(&node, Request::new(commands, &way), self.started).await;
-                match result {
-                    Ok(frame) if is_final(&command, &way, &frame) => return Ok(frame),
-                    result => tried = Some(Box::new((node.into_owned(), way, result))),
-                }
+        let mut tried = None;
+        'direct: {
+            if tracing::span_enabled!(tracing::Level::DEBUG) {
+                break 'direct;
             }
-            let mut answers = Box::pin(self.general(commands, tried)).await;
-            answers.pop().unwrap_or_else(|| Err(self.fail(Cause::Closed)))
-        };
-        let answer = run.instrument(span).await;
-        self.returned(answer.as_ref().err().map(|failure| &**failure));
-        answer
+            let (node, way, spec);
+            let launched = {
+                let waker = own_waker().await;
+                let commands = [command()];
+                let Some(direct) = self.direct(&commands[0]) else { break 'direct };
+                ((node, way), spec) = (direct, commands[0].spec());
+                let permit = attempt::permits(&node, &commands)
+                    .and_then(|permits| node.gate.try_enter(permits));
+                let Some(permit) = permit else { break 'direct };
+                let Ok(launched) =
+                    self.launch(&node, Request::new(&commands, &way), permit, self.started, waker)
+                else {
+                    break 'direct;
+                };
+                launched
+            };
+            self.attempts = 1;
+            match launched.await {
+                Ok(frame) if is_final(spec, &way, &frame) => {
+                    self.returned(None);
+                    return Ok(frame);
+                }
+                result => tried = Some(Box::new((Arc::clone(&node), way, result))),
+            }
+        }
+        self.command_in_full(command(), tried).await
+    }
+
+    #[cold]
+    fn command_in_full<'f>(
+        &'f mut self,
+        command: Command<'f>,
+        tried: Option<Box<sequence::Tried>>,
+    ) -> BoxFuture<'f, Answer> {
+        Box::pin(async move {
+            let span = self.span(command.spec().name);
+            let answer = self.general(&[command], tried).instrument(span).await.pop();
+            let answer = answer.unwrap_or_else(|| Err(self.fail(Cause::Closed)));
+            self.returned(answer.as_ref().err().map(|failure| &**failure));
+            answer
+        })
     }
 
     /// Runs commands in order, each on its own.
@@ -184,9 +215,9 @@ fn is_write(command: &Command<'_>) -> bool {
 
 /// Whether the first attempt's reply needs no closer look.
 #[inline]
-fn is_final(command: &Command<'_>, way: &Way, frame: &[u8]) -> bool {
+fn is_final(spec: &Spec, way: &Way, frame: &[u8]) -> bool {
     match way {
-        Way::Lone => Reply::is_exact(command, frame),
+        Way::Lone => Reply::is_exact(spec, frame),
         _ => !frame.starts_with(b"-"),
     }
 }

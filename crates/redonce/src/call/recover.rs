@@ -215,7 +215,7 @@ impl Call<'_> {
         }
         let exists = [Command::new([&b"EXISTS"[..]].into_iter().chain(keys.iter().copied()))];
         let request = Request { asking: target.asking, ..Request::new(&exists, &Way::Read) };
-        let reply = self.attempt(&target.node, request, clock::now()).await?;
+        let reply = self.attempt(&target.node, request).await?;
         Ok(resp::error_text(&reply)
             .filter(|text| is_redirect(text) || is_transient(text))
             .map(plain_text))

@@ -72,13 +72,18 @@ impl Subscriber {
             match self.0.next().await?.map_err(|error| adapter::server_error(&error))? {
                 Delivery::Gap => return Ok(Notice::Gap),
                 Delivery::Message(frame) => {
-                    if let Some(message) = Msg::from_owned_value(adapter::value(&frame)?) {
+                    if let Some(message) = Msg::from_owned_value(as_push(&frame)?) {
                         return Ok(Notice::Message(message));
                     }
                 }
             }
         }
     }
+}
+
+/// redis-rs reads a shard channel's message only as a push, which in RESP2 it is not.
+fn as_push(frame: &[u8]) -> RedisResult<redis::Value> {
+    adapter::value(&[b">", &frame[1..]].concat())
 }
 
 impl fmt::Debug for Subscriber {

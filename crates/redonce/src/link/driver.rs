@@ -13,13 +13,16 @@ use tokio::time::Sleep;
 use super::{
     Kind, Life, Link, Miss, Price, State,
     dialler::Dialler,
-    send::{Draft, SLICE},
+    send::Draft,
     settle,
     table::{Slot, Stage, Table},
     wire::{End, Outbox, Wire},
 };
 use crate::{Cause, clock, error::Fault};
 
+/// The callers woken in one turn, or one whole batch's. Their next requests are written before more
+/// are woken, so the server works on those while the others make theirs.
+const TURN: usize = 64;
 /// How often a retired wire checks whether anyone still wants its replies.
 const DRAIN_CHECK: Duration = Duration::from_millis(100);
 /// From this much idleness on, the server may have closed the connection unnoticed.
@@ -55,7 +58,7 @@ impl Future for Driver {
         let now = clock::now();
         let due = this.alarm.take_if(|alarm| *alarm <= now).is_some();
         // Before anything is declared late, every reply that has arrived is read.
-        let mut again = this.receive(cx, if due { usize::MAX } else { SLICE }, now);
+        let mut again = this.receive(cx, if due { usize::MAX } else { TURN }, now);
         if due && this.live.as_mut().is_some_and(|wire| wire.has_stalled(now)) {
             this.retire(End::Stalled, now);
         }

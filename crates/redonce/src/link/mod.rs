@@ -14,8 +14,9 @@ mod wire;
 
 use std::{
     future::poll_fn,
+    pin::Pin,
     sync::Arc,
-    task::{Poll, Waker},
+    task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
@@ -59,37 +60,32 @@ impl Link {
         Arc::new(Self { site, state: Mutex::default() })
     }
 
-    /// Makes one attempt. `encode` appends the request, and returns how many replies it gets or,
-    /// for part of a batch, how many elements it adds. Several replies come back to back.
+    /// Queues one attempt for the task of `waker`. `encode` appends the request, and returns how
+    /// many replies it gets or, for part of a batch, how many elements it adds.
     #[inline]
-    pub(crate) fn attempt(
+    pub(crate) fn submit(
         self: &Arc<Self>,
         job: Job,
+        waker: Waker,
         encode: impl FnOnce(&mut Vec<u8>) -> usize,
-    ) -> impl Future<Output = Result<Bytes, Miss>> {
-        let mut unsent = Some((job, encode));
-        let mut claim = Claim { link: self, ticket: None };
-        poll_fn(move |cx| {
-            let claim = &mut claim;
-            let mut state = claim.link.state.lock();
-            if let Some((job, encode)) = unsent.take() {
-                if state.life == Life::Aborted {
-                    return Poll::Ready(Err(Miss::ended(Cause::Closed, None)));
-                }
-                claim.ticket = Some(state.table.insert(job, cx.waker(), encode));
-                let (driver, driven) =
-                    (state.driver.take(), std::mem::replace(&mut state.driven, true));
-                drop(state);
-                driver.into_iter().for_each(Waker::wake);
-                if !driven {
-                    claim.link.site.env.spawn(driver::Driver::new(claim.link.clone()));
-                }
-                return Poll::Pending;
-            }
-            let result = claim.ticket.and_then(|ticket| state.table.collect(ticket, cx.waker()));
-            claim.ticket.take_if(|_| result.is_some());
-            result.map_or(Poll::Pending, Poll::Ready)
-        })
+    ) -> Result<Attempt<'_>, Miss> {
+        let mut state = self.state.lock();
+        if state.life == Life::Aborted {
+            return Err(Miss::ended(Cause::Closed, None));
+        }
+        let ticket = Some(state.table.insert(job, waker, encode));
+        let (driver, driven) = (state.driver.take(), std::mem::replace(&mut state.driven, true));
+        drop(state);
+        driver.into_iter().for_each(Waker::wake);
+        if !driven {
+            self.start_driver();
+        }
+        Ok(Attempt { link: self, ticket, polled: false })
+    }
+
+    #[cold]
+    fn start_driver(self: &Arc<Self>) {
+        self.site.env.spawn(driver::Driver::new(self.clone()));
     }
 
     /// Drops the connection as after a failover: what is in doubt is settled, and what is queued
@@ -121,13 +117,38 @@ impl Link {
     }
 }
 
-/// Frees its slot when dropped, so a cancelled attempt is never sent afterwards.
-struct Claim<'a> {
-    link: &'a Arc<Link>,
-    ticket: Option<Ticket>,
+/// The waker of the task that awaits this.
+#[inline]
+pub(crate) fn own_waker() -> impl Future<Output = Waker> {
+    poll_fn(|cx| Poll::Ready(cx.waker().clone()))
 }
 
-impl Drop for Claim<'_> {
+/// The reply to an attempt; several come back to back. Await it at once, in the task that
+/// submitted it. It frees its slot when dropped, so a cancelled attempt is never sent afterwards.
+pub(crate) struct Attempt<'a> {
+    link: &'a Link,
+    ticket: Option<Ticket>,
+    polled: bool,
+}
+
+impl Future for Attempt<'_> {
+    type Output = Result<Bytes, Miss>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        // The slot has this task's waker already, so the first poll needs no lock.
+        let (true, Some(ticket)) = (std::mem::replace(&mut self.polled, true), self.ticket) else {
+            return Poll::Pending;
+        };
+        let Some(result) = self.link.state.lock().table.collect(ticket, cx.waker()) else {
+            return Poll::Pending;
+        };
+        self.ticket = None;
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Attempt<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {

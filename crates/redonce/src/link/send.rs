@@ -14,9 +14,8 @@ use super::{
 };
 use crate::{clock, pool::Site};
 
-/// Attempts in one write, and replies handed out in one turn. With more than this in flight, the
-/// server works on one slice while the callers of the other make their next requests.
-pub(super) const SLICE: usize = 128;
+/// A write, and so a batch, takes attempts until it has this many commands or bytes.
+const SLICE: usize = 128;
 const SLICE_BYTES: usize = 64 * 1024;
 
 /// The batch being gathered. Its buffers are kept from one to the next.
@@ -102,7 +101,10 @@ impl Wire {
                 _ => self.send_bare(ticket, slot, site, now),
             }
             slot.stage = Stage::Sent;
-            (taken, bytes) = (if alone { SLICE } else { taken + 1 }, bytes + slot.request.len());
+            (taken, bytes) = (
+                if alone { SLICE } else { taken + slot.job.weight as usize },
+                bytes + slot.request.len(),
+            );
             table.pop_front();
         }
 

@@ -80,13 +80,21 @@ impl Settler {
         let settings = &self.0.site.env.settings;
         let timeout = settings.command_timeout;
         let deadline = clock::now() + settings.connect_timeout + 2 * timeout;
-        let job =
-            Job { kind: Kind::Settle, asking, routed: true, flushes: false, timeout, deadline };
+        let job = Job {
+            kind: Kind::Settle,
+            asking,
+            routed: true,
+            flushes: false,
+            weight: 1,
+            timeout,
+            deadline,
+        };
         let encode = |out: &mut Vec<u8>| {
             write(out);
             1
         };
-        link.attempt(job, encode).await
+        let attempt = link.submit(job, super::own_waker().await, encode)?;
+        attempt.await
     }
 
     fn announce(&self, doubt: &Doubt, verdicts: Vec<Verdict>, trail: &Trail) {

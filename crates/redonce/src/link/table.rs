@@ -39,6 +39,8 @@ pub(crate) struct Job {
     pub(crate) routed: bool,
     /// Whether it takes the ledger away, as `FLUSHALL` does.
     pub(crate) flushes: bool,
+    /// How many commands it holds.
+    pub(crate) weight: u32,
     pub(crate) timeout: Duration,
     pub(crate) deadline: Instant,
 }
@@ -99,7 +101,7 @@ impl Table {
     pub(super) fn insert(
         &mut self,
         job: Job,
-        waker: &Waker,
+        waker: Waker,
         encode: impl FnOnce(&mut Vec<u8>) -> usize,
     ) -> Ticket {
         let (first, deadline) = (matches!(job.kind, Kind::Settle), job.deadline);
@@ -118,7 +120,7 @@ impl Table {
         };
         let slot = &mut self.slots[index as usize];
         slot.count = encode(&mut slot.request);
-        (slot.stage, slot.met, slot.waker) = (Stage::Queued, None, Some(waker.clone()));
+        (slot.stage, slot.met, slot.waker) = (Stage::Queued, None, Some(waker));
         let ticket = Ticket { index, generation: slot.generation };
 
         if self.next_deadline.is_none_or(|next| deadline < next) {
