@@ -37,6 +37,8 @@ mod error;
 #[doc(hidden)]
 pub mod internal;
 mod link;
+#[cfg(all(doctest, feature = "cache"))]
+mod manual;
 mod net;
 mod observe;
 mod pool;

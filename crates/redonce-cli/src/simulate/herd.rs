@@ -20,7 +20,7 @@ use crate::{
 const BURST: Duration = Duration::from_millis(50);
 const ROUND_TRIP: Duration = Duration::from_millis(2);
 /// Arrivals are counted in windows of this length.
-const WINDOW: Duration = Duration::from_millis(50);
+const WINDOW: Duration = Duration::from_millis(10);
 const COLUMNS: usize = 60;
 
 struct Policy {
@@ -122,7 +122,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     );
 
     if let Some(path) = &args.svg {
-        let count = (span.div_duration_f64(WINDOW) as usize + 1).min(700);
+        let count = (span.div_duration_f64(WINDOW) as usize + 1).min(350);
         let series = |(name, run): &(&str, Run)| {
             let x = |part: usize| span.as_secs_f64() * part as f64 / count as f64;
             let steps =
@@ -142,7 +142,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Chart {
             title: &title,
             x: "time (s)",
-            y: "arrivals in 50 ms",
+            y: "arrivals in 10 ms",
             series: runs.iter().map(series).collect(),
             panels: true,
         }
@@ -169,6 +169,6 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         lines.collect::<String>(),
         "0",
         time(span),
-        output::table(&["policy", "calls", "peak in 50 ms", "time to recover"], 1, rows),
+        output::table(&["policy", "calls", "peak in 10 ms", "time to recover"], 1, rows),
     ))
 }

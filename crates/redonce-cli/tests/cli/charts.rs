@@ -59,6 +59,7 @@ fn in_a_herd_jitter_lowers_the_peak_and_the_budget_lowers_the_calls() {
         [0, 1, 2, 3, 4].map(|at| &json["comparison"][at]);
     let figure = |run: &serde_json::Value, key| run[key].as_f64().unwrap();
     assert_eq!([fixed, linear, exponential].map(|run| figure(run, "peak")), [200.0; 3]);
+    assert!(figure(jittered, "peak") < 100.0);
     assert!(
         figure(jittered, "calls") < figure(exponential, "calls")
             && figure(jittered, "time_ms") < figure(exponential, "time_ms")

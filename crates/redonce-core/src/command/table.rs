@@ -77,6 +77,8 @@ flags! {
     EVERY_NODE = 17, "every-node";
     /// In a cluster, can be split by slot.
     SPLITS = 18, "splits";
+    /// Its RESP3 reply has pairs of doubles.
+    COORDINATES = 20, "coordinates";
     /// Not in the table.
     UNLISTED = 19, "unlisted";
 }

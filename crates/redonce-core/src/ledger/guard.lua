@@ -54,6 +54,7 @@ local function mend(reply, words, first)
     '^ERR ACL failure in script',
     '^ERR Script attempted to',
     '^Lua script attempted to',
+    '^ERR Attempted to access',
     "^ERR Command '[^']*' in script attempted to",
     '^ERR Unable to execute multiple keys command in script',
     '^ERR script tried accessing undeclared key',

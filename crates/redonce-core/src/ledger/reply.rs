@@ -10,7 +10,7 @@ use crate::{
 /// Starts a note from our Lua, in place of a reply that Lua can't give.
 const NOTE: &[u8] = b"+\x01";
 
-const RESHAPED: Flags = Flags::SET.or(Flags::MAP).or(Flags::STREAMS);
+const RESHAPED: Flags = Flags::SET.or(Flags::MAP).or(Flags::STREAMS).or(Flags::COORDINATES);
 const NIL_ARRAYS: Flags = Flags::NIL_ARRAY.or(Flags::NIL_ARRAY_IF_LONGER);
 
 /// What became of one command of a batch that ran.
@@ -50,12 +50,15 @@ impl Reply {
     }
 }
 
-/// These run under RESP2 even for a RESP3 caller, since a Lua table would lose their order.
+/// These run under RESP2 even for a RESP3 caller, since Lua would change their order or their digits.
 fn reshape(command: &Command<'_>, frame: &Bytes) -> Option<Vec<u8>> {
     let header = resp::header(frame).filter(|header| header.kind == b'*')?;
     let length = header.length()?;
     let mut out = Vec::with_capacity(frame.len());
-    if command.spec().has(Flags::STREAMS) {
+    if command.spec().has(Flags::COORDINATES) {
+        let depth = if command.spec().name == "geopos" { 2 } else { 3 };
+        return with_doubles(&mut out, frame, depth).map(|()| out);
+    } else if command.spec().has(Flags::STREAMS) {
         write_header(&mut out, b'%', length);
         for pair in elements(frame)? {
             out.extend_from_slice(resp::header(&pair)?.rest);
@@ -68,6 +71,19 @@ fn reshape(command: &Command<'_>, frame: &Bytes) -> Option<Vec<u8>> {
     }
     out.extend_from_slice(header.rest);
     Some(out)
+}
+
+/// Copies `frame`, with the strings that lie `depth` arrays deep as doubles.
+fn with_doubles(out: &mut Vec<u8>, frame: &Bytes, depth: usize) -> Option<()> {
+    match (depth, elements(frame)) {
+        (0, _) => out.extend_from_slice(&[b",", resp::blob(frame)?, b"\r\n"].concat()),
+        (_, None) => out.extend_from_slice(frame),
+        (_, Some(mut inner)) => {
+            out.extend_from_slice(&frame[..frame.len() - inner.0.len()]);
+            inner.try_for_each(|element| with_doubles(out, &element, depth - 1))?;
+        }
+    }
+    Some(())
 }
 
 fn with_nil_arrays(frame: &[u8]) -> Option<Vec<u8>> {

@@ -6,10 +6,12 @@
 mod cluster;
 mod sentinels;
 
+use std::path::PathBuf;
+
 pub use cluster::Cluster;
 pub use sentinels::Sentinels;
 
-use crate::{Relay, Server, ServerBuilder, wait::block_until};
+use crate::{Relay, Server, ServerBuilder, Upstream, wait::block_until};
 
 /// A server, and the relay at the address that it announces.
 #[derive(Debug)]
@@ -23,13 +25,13 @@ pub struct Member {
 
 impl Member {
     fn start(builder: ServerBuilder, announce: &str) -> Self {
-        let server = builder
-            .config("repl-diskless-sync-delay 0")
-            .config("repl-ping-replica-period 1")
-            .start();
-        let relay = Relay::start(&server).expect("the relay could not start");
-        server.run(&format!("CONFIG SET {announce} {}", relay.addr().port()));
-        server.run("CONFIG REWRITE");
+        // The relay comes first, since Redis 6 reads the port to announce only at its start.
+        let relay =
+            Relay::start(Upstream::Unix(PathBuf::new())).expect("the relay could not start");
+        let announced = format!("{announce} {}", relay.addr().port());
+        let settings = [&announced, "repl-diskless-sync-delay 0", "repl-ping-replica-period 1"];
+        let server = settings.into_iter().fold(builder, ServerBuilder::config).start();
+        relay.retarget(&server);
         Self { server, relay }
     }
 

@@ -19,7 +19,7 @@ use redonce_core::{
 };
 
 use super::{Job, Kind, Link, Miss, Price, table::Ticket};
-use crate::{Backoff, Cause, Jitter, clock, error::Fault, route::Trail};
+use crate::{Backoff, Cause, Jitter, clock, error::Fault, pool::Site, route::Trail};
 
 /// The pace while the server answers with errors, as when it is loading.
 const PACE: Backoff =
@@ -62,7 +62,7 @@ impl Settler {
                 Err(_) => continue,
             };
             if let Some(verdicts) = ledger::verdicts(&reply, &ids) {
-                self.announce(&doubt, verdicts, &trail);
+                self.announce(&doubt, verdicts, trail.successor().await);
                 break;
             }
             trail.follow(resp::error_text(&reply).unwrap_or_default());
@@ -97,8 +97,8 @@ impl Settler {
         attempt.await
     }
 
-    fn announce(&self, doubt: &Doubt, verdicts: Vec<Verdict>, trail: &Trail) {
-        let never_ran = match trail.successor() {
+    fn announce(&self, doubt: &Doubt, verdicts: Vec<Verdict>, successor: Option<Arc<Site>>) {
+        let never_ran = match successor {
             Some(site) => Miss::NotRunOn(doubt.fault.clone(), site),
             None => Miss::NotRun(doubt.fault.clone(), doubt.price),
         };

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use redonce_core::resp;
+
 use super::slot::slot;
 use crate::{link::Link, pool::Site};
 
@@ -45,9 +47,19 @@ impl Trail {
 
     /// The node that answered, if a failover led there. It may have missed a batch whose keys
     /// then migrated, so its "never ran" holds only for keys that it still owns.
-    pub(crate) fn successor(&self) -> Option<Arc<Site>> {
-        let primaries = self.origin.site.place.cluster()?.primaries();
-        let still_primary = primaries.iter().any(|node| Arc::ptr_eq(&node.link, &self.origin));
-        (!still_primary && !Arc::ptr_eq(&self.last, &self.origin)).then(|| self.last.site.clone())
+    pub(crate) async fn successor(&self) -> Option<Arc<Site>> {
+        let cluster =
+            self.origin.site.place.cluster().filter(|_| !Arc::ptr_eq(&self.last, &self.origin))?;
+        let listed = cluster.primaries().iter().any(|node| Arc::ptr_eq(&node.link, &self.origin));
+        // The map may lag behind a failover, so only the node's own word shows that there was none.
+        let only_migrated = listed && self.origin_is_primary().await.unwrap_or(false);
+        (!only_migrated).then(|| self.last.site.clone())
+    }
+
+    async fn origin_is_primary(&self) -> Option<bool> {
+        let site = &self.origin.site;
+        let ask = async { site.dial().await.ok()?.request(&[b"ROLE"]).await.ok() };
+        let reply = tokio::time::timeout(site.env.settings.command_timeout, ask).await.ok()??;
+        Some(resp::blob(&resp::elements(&reply)?.next()?)? == b"master")
     }
 }

@@ -228,13 +228,9 @@ async fn w10_loading_is_retried_writes_too() {
     let fill = "for i = 1, 60 do redis.call('setrange', i, 2 ^ 21, 'x') end";
     redis::cmd("EVAL").arg(fill).arg(0).exec(&mut server.connection().unwrap()).unwrap();
     server.run("SAVE");
-    retried_through(
-        &server,
-        "LOADING",
-        || server.restart(),
-        || server.run("CONFIG SET key-load-delay 0"),
-    )
-    .await;
+    // Redis 6 refuses this while it loads, and takes its six seconds.
+    let hurry = || drop(server.try_query::<()>("CONFIG SET key-load-delay 0"));
+    retried_through(&server, "LOADING", || server.restart(), hurry).await;
 }
 
 #[tokio::test]

@@ -224,6 +224,9 @@ async fn through_sentinel_failovers_no_id_is_there_twice_or_against_its_outcome(
             set_up.await_failover(victim)
         })
         .await;
+        // As the sentinels would, some ten seconds later.
+        let primary = set_up.members()[1 - victim].relay.addr().port();
+        set_up.members()[victim].server.run(&format!("REPLICAOF 127.0.0.1 {primary}"));
     }
     load.judge(workers, writes, &client, set_up.members()).await;
 }

@@ -1,5 +1,5 @@
-//! The client against real servers. A test whose name starts with a code, such as `w1`, is that
-//! row of docs/scenarios.md.
+//! The client against real servers. docs/testing.md explains the codes, such as `w1`, in the
+//! tests' names.
 
 mod acl;
 mod blocking;
@@ -13,6 +13,7 @@ mod drop_in;
 mod fidelity;
 mod history;
 mod idempotency;
+mod manual;
 mod observe;
 mod overload;
 mod retry;

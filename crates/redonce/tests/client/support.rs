@@ -81,6 +81,7 @@ pub(crate) fn capture_logs() -> (impl Fn() -> String, tracing::subscriber::Defau
 
     let file = tempfile::NamedTempFile::new().unwrap();
     let subscriber = tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_max_level(tracing::Level::TRACE)
         .with_span_events(tracing_subscriber::fmt::format::FmtSpan::NEW)
         .with_writer(file.reopen().unwrap())

@@ -1,0 +1,32 @@
+//! The manual says what the code does.
+
+use std::{fs, path::Path};
+
+use redonce::Config;
+use redonce_core::command::{Class, Spec};
+
+fn page(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(name)).unwrap()
+}
+
+#[test]
+fn every_command_that_goes_bare_is_listed() {
+    let page = page("commands.md");
+    for spec in Spec::all().iter().filter(|spec| spec.class == Class::Bare) {
+        let name = spec.name.split('|').next().unwrap().to_uppercase();
+        assert!(page.contains(&format!("`{name}`")), "{name}");
+    }
+}
+
+#[test]
+fn every_setting_is_listed_and_every_example_file_is_valid() {
+    let (config, reference) = (Config::from_toml("").unwrap(), page("configuration.md"));
+    for (key, _) in config.default_pool().entries().into_iter().chain(config.cache("any").entries())
+    {
+        assert!(reference.contains(&format!("`{key}`")), "{key}");
+    }
+    for page in ["configuration.md", "proxy.md", "topologies.md"].map(page) {
+        let example = page.split("```toml").nth(1).unwrap().split("```").next().unwrap();
+        Config::from_toml(example).unwrap();
+    }
+}
