@@ -66,8 +66,9 @@ fn compare(protocol: &str) {
             .map(|request| request.join(&b' ').escape_ascii().to_string())
             .collect::<Vec<_>>()
             .join("; ");
-        // Before 6.2.7 the nil of LPOP with a count was a string's.
-        if text.contains("pop none") && server.version() < (7, 0) {
+        // Redis 6.2.6 has a string's nil for LPOP with a count, and no SUNSUBSCRIBE for us to confirm.
+        if (text.contains("pop none") || text.contains("sunsubscribe")) && server.version() < (7, 0)
+        {
             continue;
         }
         for pipelined in [false, true] {

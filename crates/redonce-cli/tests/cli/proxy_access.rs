@@ -13,7 +13,7 @@ fn guarded() -> (Server, Sidecar) {
     let server = Server::builder()
         .password("from-env")
         .config(
-            "user ann on >a ~ann:* ~redonce:user:ann:* resetchannels &ann +@all -@dangerous -del",
+            "user ann on >a ~ann:* ~redonce:user:ann:* resetchannels &ann +@all -@dangerous -del +acl|whoami",
         )
         .config("user bob on >b ~bob:* ~redonce:user:bob:* +@all -@dangerous")
         .config("user cy on >c ~cy:* +get +set +multi +exec")

@@ -86,7 +86,11 @@ impl Sentinels {
             let is = |peer: &HashMap<String, String>, field: &str, value| {
                 peer.get(field).is_some_and(|found| found == value)
             };
-            ask("SENTINELS").iter().filter(|peer| is(peer, "flags", "sentinel")).count() == 2
+            // Valkey keeps showing a vote that a peer cast in the last failover.
+            let is_up = |peer: &&_| {
+                is(peer, "flags", "sentinel") || is(peer, "flags", "sentinel,master_down")
+            };
+            ask("SENTINELS").iter().filter(is_up).count() == 2
                 && ask("REPLICAS")
                     .iter()
                     .any(|peer| is(peer, "flags", "slave") && is(peer, "master-link-status", "ok"))

@@ -15,14 +15,12 @@ use redonce_core::{
     resp,
 };
 
-use tokio::sync::SemaphorePermit;
-
 use super::Call;
 use crate::{
     Cause, Pass, clock,
     error::{Fault, is_transient},
     link::{Attempt, Job, Kind, Miss, own_waker},
-    pool::Node,
+    pool::{Node, Permit},
     route::{self, is_redirect},
 };
 
@@ -103,7 +101,15 @@ impl<'a> Request<'a> {
 pub(super) struct Launched<'a> {
     attempt: Attempt<'a>,
     pass: Option<Pass<'a>>,
-    _permit: SemaphorePermit<'a>,
+    _permit: Permit<'a>,
+}
+
+impl Launched<'_> {
+    /// See [`Attempt::answered_at`].
+    #[inline]
+    pub(super) fn answered_at(&self) -> Instant {
+        self.attempt.answered_at.unwrap_or_else(clock::now)
+    }
 }
 
 impl Future for Launched<'_> {
@@ -155,7 +161,7 @@ impl Call<'_> {
         &self,
         node: &'n Node,
         request: Request<'_>,
-        permit: SemaphorePermit<'n>,
+        permit: Permit<'n>,
         now: Instant,
         waker: Waker,
     ) -> Result<Launched<'n>, Miss> {

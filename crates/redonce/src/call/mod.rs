@@ -25,6 +25,7 @@ use recover::Trouble;
 use redonce_core::{
     command::{Class, Command, Spec},
     ledger::Reply,
+    resp::Frames,
 };
 use tracing::Instrument;
 
@@ -91,7 +92,7 @@ impl<'a> Call<'a> {
                 break 'direct;
             }
             let (node, way, spec);
-            let launched = {
+            let mut launched = {
                 let waker = own_waker().await;
                 let commands = [command()];
                 let Some(direct) = self.direct(&commands[0]) else { break 'direct };
@@ -107,9 +108,9 @@ impl<'a> Call<'a> {
                 launched
             };
             self.attempts = 1;
-            match launched.await {
+            match (&mut launched).await {
                 Ok(frame) if is_final(spec, &way, &frame) => {
-                    self.returned(None);
+                    self.pool.env.observer.returned(self.started, launched.answered_at(), false);
                     return Ok(frame);
                 }
                 result => tried = Some(Box::new((Arc::clone(&node), way, result))),
@@ -139,7 +140,7 @@ impl<'a> Call<'a> {
             return vec![Err(self.closed()); commands.len()];
         };
         let span = self.span("pipeline");
-        let answers = self.general(commands, None).instrument(span).await;
+        let answers = self.several(commands).instrument(span).await;
         self.returned(overall(commands, &answers).as_ref());
         answers
     }
@@ -154,6 +155,29 @@ impl<'a> Call<'a> {
         let result = self.atomic(commands, true).instrument(span).await;
         self.returned(result.as_ref().err().map(|failure| &**failure));
         result
+    }
+
+    /// Plain reads for one server need no planning either.
+    async fn several(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
+        let (router, mut tried) = (&self.pool.router, None);
+        let is_plain_read = |command| matches!(self.direct(command), Some((_, Way::Read)));
+        if let Some(node) = router.primary_now(None).filter(|_| {
+            !router.is_cluster() && !commands.is_empty() && commands.iter().all(is_plain_read)
+        }) {
+            self.attempts = 1;
+            let result = self.attempt(&node, Request::new(commands, &Way::Read)).await;
+            if let Ok(frames) = &result {
+                let mut answers = Vec::with_capacity(commands.len());
+                answers.extend(
+                    Frames(frames.clone()).take_while(|frame| !frame.starts_with(b"-")).map(Ok),
+                );
+                if answers.len() == commands.len() {
+                    return answers;
+                }
+            }
+            tried = Some(Box::new((node.into_owned(), Way::Read, result)));
+        }
+        Box::pin(self.general(commands, tried)).await
     }
 
     async fn general(
@@ -189,7 +213,7 @@ impl<'a> Call<'a> {
     #[inline]
     fn returned(&self, failure: Option<&Failure>) {
         let observer = &self.pool.env.observer;
-        observer.returned(self.started, self.blocked);
+        observer.returned(self.started, clock::now(), self.blocked);
         failure.inspect(|failure| observer.failed(failure));
     }
 

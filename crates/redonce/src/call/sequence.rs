@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Cause, Writes, error::Failure, link::Miss, pool::Node, route::is_redirect};
 
-/// A first attempt that was made before the sequence began.
+/// A first attempt with all the commands, which was made before the sequence began.
 pub(super) type Tried = (Arc<Node>, Way, Result<Bytes, Miss>);
 
 /// The commands that have no reply yet, in order.
@@ -84,7 +84,7 @@ impl Call<'_> {
         while !work.left().is_empty() {
             let (target, way, result) = match tried.take() {
                 Some(tried) => {
-                    sent = 1;
+                    sent = commands.len();
                     (Target { node: tried.0, asking: false }, tried.1, tried.2)
                 }
                 None => match self.step(work.left(), fixed, std::mem::take(&mut go_bare)).await {

@@ -102,7 +102,7 @@ impl Session {
         self.wrote |= writes;
         let end = clock::after(started, blocks.saturating_add(self.client.options.timeout));
         let result = self.borrowed.exchange(&request, commands.len(), end, writes).await;
-        pool.env.observer.returned(started, !blocks.is_zero());
+        pool.env.observer.returned(started, clock::now(), !blocks.is_zero());
         match result {
             Ok(replies) => {
                 // An `EXEC` with no `MULTI` fails, and leaves the keys watched.

@@ -37,7 +37,7 @@ struct Permit(Arc<Shelf>);
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.gate.leave();
+        self.0.gate.leave(1);
     }
 }
 
@@ -63,7 +63,7 @@ impl Shelf {
         self.start_upkeep();
         // Asked twice, so that a probe does not spend its place waiting for the pool.
         drop(site.breaker.admit().ok_or(ended(Cause::BreakerOpen))?);
-        self.gate.enter(1, site, deadline).await.map_err(ended)?.forget();
+        std::mem::forget(self.gate.enter(1, site, deadline).await.map_err(ended)?);
         let permit = Permit(self.clone());
         let pass = site.breaker.admit().ok_or(ended(Cause::BreakerOpen))?;
 

@@ -97,7 +97,8 @@ impl Driver {
                 Ok(_) => (Some(now), Cause::CommandTimeout.into()),
                 Err(end) => (None, end.fault()),
             };
-            let table = &mut link.state.lock().table;
+            let State { table, turn, .. } = &mut *link.state.lock();
+            *turn = Some(now);
             outbox.deliver(table);
             let keep = wire.give_up(time, &fault, *price, table, outbox) && time.is_some();
             if !keep {
@@ -180,6 +181,7 @@ impl Driver {
         let flushed = live.as_mut().map(|wire| wire.conn.poll_flush(cx));
 
         let mut state = link.state.lock();
+        state.turn = Some(now);
         outbox.deliver(&mut state.table);
         if due && state.table.next_deadline.is_some_and(|next| next <= now) {
             let late = |slot: &mut Slot| {

@@ -17,6 +17,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -48,6 +49,8 @@ struct State {
     /// Set when the node's role has moved elsewhere.
     superseded: bool,
     settlers: usize,
+    /// When the driver's latest turn began.
+    turn: Option<Instant>,
 }
 
 pub(crate) struct Link {
@@ -80,7 +83,7 @@ impl Link {
         if !driven {
             self.start_driver();
         }
-        Ok(Attempt { link: self, ticket, polled: false })
+        Ok(Attempt { link: self, ticket, polled: false, answered_at: None })
     }
 
     #[cold]
@@ -129,6 +132,8 @@ pub(crate) struct Attempt<'a> {
     link: &'a Link,
     ticket: Option<Ticket>,
     polled: bool,
+    /// When the driver handed the reply over, which spares the caller a look at the clock.
+    pub(crate) answered_at: Option<Instant>,
 }
 
 impl Future for Attempt<'_> {
@@ -140,10 +145,9 @@ impl Future for Attempt<'_> {
         let (true, Some(ticket)) = (std::mem::replace(&mut self.polled, true), self.ticket) else {
             return Poll::Pending;
         };
-        let Some(result) = self.link.state.lock().table.collect(ticket, cx.waker()) else {
-            return Poll::Pending;
-        };
-        self.ticket = None;
+        let mut state = self.link.state.lock();
+        let Some(result) = state.table.collect(ticket, cx.waker()) else { return Poll::Pending };
+        (self.ticket, self.answered_at) = (None, state.turn);
         Poll::Ready(result)
     }
 }

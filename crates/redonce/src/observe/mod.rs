@@ -207,8 +207,7 @@ impl Observer {
 
     /// Notes a call that returned. One that blocks on purpose is left out of the alert.
     #[inline]
-    pub(crate) fn returned(&self, started: Instant, blocking: bool) {
-        let now = clock::now();
+    pub(crate) fn returned(&self, started: Instant, now: Instant, blocking: bool) {
         let took = now.saturating_duration_since(started);
         self.duration.record(took);
         let Some(high) = self.latency.lock().record(took, blocking, now) else { return };

@@ -1,30 +1,50 @@
 //! Permits, with a bounded line of waiters.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
     time::Instant,
 };
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 
 use super::Site;
 use crate::{Cause, clock};
 
+/// tokio's semaphore takes a lock for each release, so it is used only while someone waits.
+/// Otherwise entering and leaving are one atomic step each.
 pub(crate) struct Gate {
-    permits: Semaphore,
+    free: AtomicU32,
     size: u32,
     waiting: AtomicUsize,
+    /// Keeps the waiters in order. It has permits only while there are any.
+    line: Semaphore,
+}
+
+/// Returns its permits when dropped.
+pub(crate) struct Permit<'a>(&'a Gate, u32);
+
+impl Drop for Permit<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.leave(self.1);
+    }
 }
 
 impl Gate {
     pub(crate) fn new(size: u32) -> Self {
-        let size = (size as usize).min(Semaphore::MAX_PERMITS);
-        Self { permits: Semaphore::new(size), size: size as u32, waiting: 0.into() }
+        let size = (size as usize).min(Semaphore::MAX_PERMITS) as u32;
+        Self { free: size.into(), size, waiting: 0.into(), line: Semaphore::new(0) }
     }
 
+    /// It does not pass those who wait. More permits than there are take them all.
     #[inline]
-    pub(crate) fn try_enter(&self, permits: u32) -> Option<SemaphorePermit<'_>> {
-        self.permits.try_acquire_many(permits.min(self.size)).ok()
+    pub(crate) fn try_enter(&self, permits: u32) -> Option<Permit<'_>> {
+        if self.waiting.load(SeqCst) > 0 {
+            return None;
+        }
+        let permits = permits.min(self.size);
+        self.free.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(permits)).ok()?;
+        Some(Permit(self, permits))
     }
 
     /// Waits in line. Nobody waits for a node that can't be reached.
@@ -33,39 +53,64 @@ impl Gate {
         permits: u32,
         site: &Site,
         deadline: Instant,
-    ) -> Result<SemaphorePermit<'_>, Cause> {
+    ) -> Result<Permit<'_>, Cause> {
         if let Some(permit) = self.try_enter(permits) {
             return Ok(permit);
         }
         let (settings, observer) = (&site.env.settings, &site.env.observer);
-        let ahead = self.waiting.fetch_add(1, Relaxed);
-        let _place = Place(&self.waiting);
+        let ahead = self.waiting.fetch_add(1, SeqCst);
+        let _place = Place(self);
         if ahead >= settings.max_waiting || site.is_down() {
             return Err(Cause::QueueFull);
         }
         let _pending = observer.waiting.hold();
         let started = clock::now();
         let end = deadline.min(started + settings.pool_timeout);
-        let permit = clock::until(end, self.permits.acquire_many(permits.min(self.size))).await;
+        let permits = permits.min(self.size);
+        self.hand_over();
+        let granted = clock::until(end, self.line.acquire_many(permits)).await;
         observer.wait_time.record(clock::now() - started);
         let timeout = if end < deadline { Cause::PoolTimeout } else { Cause::Deadline };
-        permit.ok_or(timeout)?.map_err(|_| Cause::Closed)
+        granted.and_then(Result::ok).ok_or(timeout)?.forget();
+        Ok(Permit(self, permits))
     }
 
-    /// Returns a permit that was forgotten so that it could outlive its borrow.
-    pub(crate) fn leave(&self) {
-        self.permits.add_permits(1);
+    /// Returns permits. Call it for one that was forgotten so that it could outlive its borrow.
+    #[inline]
+    pub(crate) fn leave(&self, permits: u32) {
+        self.free.fetch_add(permits, SeqCst);
+        if self.waiting.load(SeqCst) > 0 {
+            self.hand_over();
+        }
+    }
+
+    /// Gives the free permits to the line, and takes them back if it has emptied meanwhile.
+    #[cold]
+    fn hand_over(&self) {
+        self.line.add_permits(self.free.swap(0, SeqCst) as usize);
+        if self.waiting.load(SeqCst) == 0 {
+            self.take_back();
+        }
+    }
+
+    fn take_back(&self) {
+        if let unclaimed @ 1.. = self.line.forget_permits(usize::MAX) {
+            self.leave(unclaimed as u32);
+        }
     }
 
     pub(crate) fn in_use(&self) -> usize {
-        self.size as usize - self.permits.available_permits()
+        ((self.size - self.free.load(SeqCst)) as usize)
+            .saturating_sub(self.line.available_permits())
     }
 }
 
-struct Place<'a>(&'a AtomicUsize);
+struct Place<'a>(&'a Gate);
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        if self.0.waiting.fetch_sub(1, SeqCst) == 1 {
+            self.0.take_back();
+        }
     }
 }

@@ -17,7 +17,7 @@ use std::{
 };
 
 pub(crate) use env::{Env, Thread, Upkeep};
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, Permit};
 use parking_lot::Mutex;
 use redonce_core::budget::Budget;
 pub(crate) use site::Site;

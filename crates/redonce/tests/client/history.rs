@@ -96,15 +96,14 @@ impl Load {
         client: &Client,
         members: &[Member],
     ) -> Verdict {
-        while self.told.lock().iter().filter(|told| told.result.is_ok()).count() < writes {
+        let cuts = || members.iter().map(|member| member.relay.faults()).sum::<usize>();
+        while self.told.lock().iter().filter(|told| told.result.is_ok()).count() < writes
+            || cuts() < 10
+        {
             self.resumes(&list(0), Instant::now()).await;
         }
         self.stop.store(true, SeqCst);
         futures_util::future::try_join_all(workers).await.unwrap();
-        assert!(
-            members.iter().map(|member| member.relay.faults()).sum::<usize>() >= 10,
-            "too few cuts"
-        );
 
         let mut runs = HashMap::new();
         for id in 0..LISTS {
@@ -129,7 +128,7 @@ impl Load {
                 }
             }
         }
-        println!("{verdict:?}\n{:?}", client.stats());
+        println!("{verdict:?} after {} cuts\n{:?}", cuts(), client.stats());
         assert_eq!((verdict.twice, verdict.ran_though_not_executed), (0, 0), "{verdict:?}");
         verdict
     }

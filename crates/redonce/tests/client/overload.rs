@@ -290,11 +290,11 @@ fn a_pool_with_its_own_runtime_is_not_stalled_by_a_blocked_one() {
         .map(|()| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
 
     // The first runtime makes the connections, and then runs nothing more.
-    for line in ["INCR n", "BLPOP none 0.001"] {
+    for line in ["INCR n", "BLPOP none 0.05"] {
         blocked.block_on(query::<()>(&stock, line)).unwrap();
     }
     assert_eq!(free.block_on(query::<i64>(&stock, "INCR n")).unwrap(), 2);
-    free.block_on(query::<()>(&stock, "BLPOP none 0.001")).unwrap();
+    free.block_on(query::<()>(&stock, "BLPOP none 0.05")).unwrap();
 }
 
 #[tokio::test]
