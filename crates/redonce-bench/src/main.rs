@@ -17,10 +17,10 @@ struct Args {
     /// The parts to run. All by default.
     parts: Vec<Part>,
     /// Each figure is the median of this many rounds.
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of one contender's turn, in milliseconds.
-    #[arg(long, default_value_t = 300)]
+    #[arg(long, default_value_t = 200)]
     millis: u64,
     /// Runs only the client workloads whose name contains this.
     #[arg(long, default_value = "")]

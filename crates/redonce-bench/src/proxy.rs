@@ -29,8 +29,8 @@ pub(crate) fn redis_benchmark(
         .output()
         .context("redis-benchmark is not on PATH; scripts/bench fetches it")?;
     let turn = move |length: Duration| {
-        // It takes a count and not a time, so this aims at about the same length.
-        let requests = (length.as_secs_f64() * if pipeline == 1 { 1e5 } else { 1e6 }) as u64;
+        // It takes a count and not a time. A few turns' worth keeps its start-up out of the rate.
+        let requests = (length.as_secs_f64() * if pipeline == 1 { 3e5 } else { 3e6 }) as u64;
         let numbers = format!(
             "-p {port} -t {test} -c {clients} -P {pipeline} -n {requests} -r 1000 -d 16 --csv"
         );

@@ -14,9 +14,8 @@ use super::{
 };
 use crate::{clock, pool::Site};
 
-/// A write, and so a batch, takes attempts until it has this many of them, of commands, or of bytes.
+/// A write, and so a batch, takes attempts until it has about this many commands or bytes.
 const SLICE: usize = 128;
-const SLICE_COMMANDS: usize = 384;
 const SLICE_BYTES: usize = 64 * 1024;
 
 /// The batch being gathered. Its buffers are kept from one to the next.
@@ -74,8 +73,8 @@ impl Wire {
             table.requeue(&mut self.reissue);
             self.delete_ledger(site, now);
         }
-        let (mut taken, mut commands, mut bytes) = (0, 0, 0);
-        while taken < SLICE && commands < SLICE_COMMANDS && bytes < SLICE_BYTES {
+        let (mut taken, mut bytes) = (0, 0);
+        while taken < SLICE && bytes < SLICE_BYTES {
             let Some((ticket, slot)) = table.front() else { break };
             let batching = !draft.tickets.is_empty();
             if self.conn.clustered && !slot.job.routed {
@@ -102,8 +101,10 @@ impl Wire {
                 _ => self.send_bare(ticket, slot, site, now),
             }
             slot.stage = Stage::Sent;
-            taken = if alone { SLICE } else { taken + 1 };
-            commands += slot.job.weight as usize;
+            // The server runs bare commands much faster, so more of them make a slice.
+            let per_step = if matches!(slot.job.kind, Kind::Protected(_)) { 1 } else { 3 };
+            taken =
+                if alone { SLICE } else { taken + (slot.job.weight as usize).div_ceil(per_step) };
             bytes += slot.request.len();
             table.pop_front();
         }
