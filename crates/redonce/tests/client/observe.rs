@@ -109,9 +109,8 @@ async fn timeouts_are_counted_by_layer_and_open_the_breaker() {
     let mut events = client.events();
     scrape.assert(&[("redonce_breaker_state", 0), ("redonce_calls_max", 1)]);
 
-    relay.inject(Fault::DelayReply(ms(100)), "");
-    tokio::join!(biased; async { failure(&client.with_deadline(ms(50)), "PING").await }, failure(&client, "PING"));
     relay.silence_open();
+    tokio::join!(biased; async { failure(&client.with_deadline(ms(300)), "PING").await }, failure(&client, "PING"));
     failure(&client.with_timeout(ms(20)), "PING").await;
     relay.silence_new();
     failure(&client, "PING").await;

@@ -28,7 +28,8 @@ def features(client: redis.Redis) -> None:
 
     for atomic in (False, True):
         pipe = client.pipeline(transaction=atomic)
-        pipe.set("n", 1).incr("n")
+        pipe.set("n", 1)
+        pipe.incr("n")
         pipe.zincrby(f"z{atomic}", 1.5, "m")
         assert pipe.execute() == [True, 2, 1.5]
 
