@@ -169,7 +169,9 @@ impl<T: 'static> Cache<T> {
                 boarded.push((at, key, flight, lead.is_some()));
                 leads.extend(lead);
             }
-            self.core.lead(leads, loader, end, false).await;
+            if !leads.is_empty() {
+                self.core.lead(leads, loader, end, false).await;
+            }
 
             let mut again = Vec::new();
             for (at, key, mut flight, led) in boarded {
