@@ -15,7 +15,10 @@ use std::{
 use cluster::Cluster;
 pub(crate) use map::is_redirect;
 pub(crate) use place::Place;
-use redonce_core::command::{Command, Flags};
+use redonce_core::{
+    command::{Command, Flags},
+    resp,
+};
 use sentinel::Sentinel;
 pub(crate) use slot::{slot, tag};
 pub(crate) use trail::Trail;
@@ -153,4 +156,9 @@ impl Router {
         self.is_cluster()
             && (command.spec().has(Flags::EVERY_NODE) || command.spec().name == "scan")
     }
+}
+
+/// Whether a reply to `ROLE` is a primary's. `None` if it names no role.
+fn says_primary(reply: &bytes::Bytes) -> Option<bool> {
+    Some(resp::blob(&resp::elements(reply)?.next()?)? == b"master")
 }

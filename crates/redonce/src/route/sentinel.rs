@@ -94,11 +94,12 @@ impl Sentinel {
             .request(&[b"ROLE"])
             .await
             .map_err(|error| Fault::new(Cause::ConnectFailed, error))?;
-        let role = resp::elements(&reply).and_then(|mut fields| fields.next());
         // An ACL may forbid ROLE. A replica then gives itself away by refusing the ledger.
-        match role.as_deref().and_then(resp::blob) {
-            Some(b"master") | None => Ok(conn),
-            Some(_) => Err(Fault::new(Cause::Unavailable, "ROLE says that it is not the primary")),
+        match super::says_primary(&reply) {
+            Some(true) | None => Ok(conn),
+            Some(false) => {
+                Err(Fault::new(Cause::Unavailable, "ROLE says that it is not the primary"))
+            }
         }
     }
 

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use redonce_core::resp;
-
 use super::slot::slot;
 use crate::{link::Link, pool::Site};
 
@@ -60,6 +58,6 @@ impl Trail {
         let site = &self.origin.site;
         let ask = async { site.dial().await.ok()?.request(&[b"ROLE"]).await.ok() };
         let reply = tokio::time::timeout(site.env.settings.command_timeout, ask).await.ok()??;
-        Some(resp::blob(&resp::elements(&reply)?.next()?)? == b"master")
+        super::says_primary(&reply)
     }
 }
