@@ -98,14 +98,14 @@ impl Core {
             } else {
                 self.poll(&mut leads, &mut claims).await;
             }
-            let (mut ours, unleased): (Vec<_>, Vec<_>) =
+            let (mut ours, mut unleased): (Vec<_>, Vec<_>) =
                 claims.into_iter().partition(|lead| lead.need.looked.is_some());
             let mut leases = Leases {
                 core: self.clone(),
                 token: token.clone(),
                 keys: ours.iter().map(|lead| lead.need.key.clone()).collect(),
             };
-            let unleased = self.claim_all(&mut ours, &mut leads, unleased, &token).await;
+            self.claim_all(&mut ours, &mut leads, &mut unleased, &token).await;
             leases.keys = ours.iter().map(|lead| lead.need.key.clone()).collect();
 
             ours.extend(unleased.into_iter().filter(|_| !refresh));
@@ -144,16 +144,16 @@ impl Core {
     }
 
     /// Leaves in `ours` the leads that won their lease. Those whose lease is another's go to
-    /// `waiting`, and those that Redis failed are returned, with `unleased`.
+    /// `waiting`, and those that Redis failed to `unleased`.
     async fn claim_all(
         &self,
         ours: &mut Vec<Lead>,
         waiting: &mut Vec<Lead>,
-        mut unleased: Vec<Lead>,
+        unleased: &mut Vec<Lead>,
         token: &str,
-    ) -> Vec<Lead> {
+    ) {
         if ours.is_empty() {
-            return unleased;
+            return;
         }
         let (time, asked) = (self.state.settings.lease, clock::now());
         let claims: Vec<_> = ours
@@ -186,7 +186,6 @@ impl Core {
                 Err(_) => unleased.push(lead),
             }
         }
-        unleased
     }
 
     /// Lands `lead` with another's entry. If that is no use, it hands the lead back, to replace it.
