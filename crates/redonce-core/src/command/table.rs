@@ -161,10 +161,12 @@ impl Spec {
 const LONGEST_NAME: usize = 32;
 const BUCKETS: usize = 2048;
 
-/// Open addressing over a hash that ignores case, so a look-up copies nothing.
+/// Open addressing over the names' starts, so a look-up copies nothing, and compares one number
+/// for most names.
 struct Table {
     rows: Vec<Spec>,
-    buckets: [u16; BUCKETS],
+    /// A name's [`start`], and its row.
+    buckets: Box<[(u64, u16); BUCKETS]>,
 }
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -173,30 +175,44 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
         .filter(|line| !line.starts_with('#'))
         .map(|line| Spec::parse(line).expect("the built-in command table is well formed"))
         .collect();
-    let mut buckets = [u16::MAX; BUCKETS];
+    let mut buckets = Box::new([(0, u16::MAX); BUCKETS]);
     for (index, row) in (0..).zip(&rows) {
-        let mut at = bucket(row.name.as_bytes());
-        while buckets[at] != u16::MAX {
+        let start = start(row.name.as_bytes());
+        let mut at = bucket(start);
+        while buckets[at].1 != u16::MAX {
             at = (at + 1) % BUCKETS;
         }
-        buckets[at] = index;
+        buckets[at] = (start, index);
     }
     Table { rows, buckets }
 });
 
+/// How many of a name's bytes its [`start`] holds.
+const START: usize = 7;
+
+/// A name's length and its first bytes in lower case, as one number.
 #[inline]
-fn bucket(name: &[u8]) -> usize {
-    let mix = |hash: usize, byte: &u8| hash.wrapping_mul(31).wrapping_add((byte | 0x20).into());
-    name.iter().take(LONGEST_NAME).fold(0, mix) % BUCKETS
+fn start(name: &[u8]) -> u64 {
+    let add = |start: u64, byte: &u8| start << 8 | u64::from(byte.to_ascii_lowercase());
+    name[..name.len().min(START)].iter().fold(name.len().min(255) as u64, add)
+}
+
+#[inline]
+fn bucket(start: u64) -> usize {
+    (start.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKETS.ilog2())) as usize
 }
 
 impl Table {
     #[inline]
     fn find(&self, name: &[u8]) -> Option<&Spec> {
-        let mut at = bucket(name);
+        let start = start(name);
+        let mut at = bucket(start);
         loop {
-            let row = self.rows.get(usize::from(self.buckets[at]))?;
-            if row.name.as_bytes().eq_ignore_ascii_case(name) {
+            let (known, index) = self.buckets[at];
+            let row = self.rows.get(usize::from(index))?;
+            if known == start
+                && (name.len() <= START || row.name.as_bytes().eq_ignore_ascii_case(name))
+            {
                 return Some(row);
             }
             at = (at + 1) % BUCKETS;

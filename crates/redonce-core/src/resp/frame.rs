@@ -45,11 +45,37 @@ pub(super) fn line_feed(bytes: &[u8]) -> Option<usize> {
         .or_else(|| Some(near.len() + memchr::memchr(b'\n', far)?))
 }
 
+/// Reads the usual first line, a type byte and up to nine digits, in one pass: its number, and
+/// its length with the CRLF.
 #[inline]
-pub(super) fn parse_integer(text: &[u8]) -> Option<i64> {
-    if (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit) {
-        return Some(text.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0')));
+pub(super) fn short_line(input: &[u8]) -> Option<(u32, usize)> {
+    let mut number = u32::from(input.get(1)?.checked_sub(b'0').filter(|&digit| digit < 10)?);
+    let mut at = 2;
+    loop {
+        match *input.get(at)? {
+            b'\r' => return (*input.get(at + 1)? == b'\n').then_some((number, at + 2)),
+            digit @ b'0'..=b'9' if at < 10 => number = number * 10 + u32::from(digit - b'0'),
+            _ => return None,
+        }
+        at += 1;
     }
+}
+
+/// The length of the usual reply, a string, a count or `OK`, if all of it is there.
+#[inline]
+pub(super) fn short_frame(input: &[u8]) -> Option<usize> {
+    match input.first()? {
+        b'$' => {
+            let (length, line) = short_line(input)?;
+            let end = line + length as usize;
+            (input.get(end..end + 2)? == b"\r\n").then_some(end + 2)
+        }
+        b':' => short_line(input).map(|(_, line)| line),
+        _ => input.starts_with(b"+OK\r\n").then_some(5),
+    }
+}
+
+pub(super) fn parse_integer(text: &[u8]) -> Option<i64> {
     str::from_utf8(text).ok()?.parse().ok()
 }
 
@@ -62,13 +88,15 @@ pub struct Header<'a> {
     pub text: &'a [u8],
     /// Everything after the CRLF.
     pub rest: &'a [u8],
+    /// The text's number, where it was read along with the line.
+    short: Option<u32>,
 }
 
 impl Header<'_> {
     /// The text as a number.
     #[inline]
     pub fn number(&self) -> Option<i64> {
-        parse_integer(self.text)
+        self.short.map_or_else(|| parse_integer(self.text), |number| Some(number.into()))
     }
 
     /// The text as a length. A nil has none.
@@ -91,9 +119,15 @@ impl Header<'_> {
 /// Reads the first line of `input`.
 #[inline]
 pub fn header(input: &[u8]) -> Option<Header<'_>> {
+    let Some((number, length)) = short_line(input) else { return other_header(input) };
+    let (line, rest) = input.split_at(length);
+    Some(Header { kind: line[0], text: &line[1..length - 2], rest, short: Some(number) })
+}
+
+fn other_header(input: &[u8]) -> Option<Header<'_>> {
     let (&kind, input) = input.split_first()?;
     let (line, rest) = input.split_at(line_feed(input)? + 1);
-    Some(Header { kind, text: line.strip_suffix(b"\r\n")?, rest })
+    Some(Header { kind, text: line.strip_suffix(b"\r\n")?, rest, short: None })
 }
 
 /// The value of an integer frame.
@@ -150,6 +184,9 @@ impl Iterator for Frames {
 
     #[inline]
     fn next(&mut self) -> Option<Bytes> {
+        if let Some(length) = short_frame(&self.0) {
+            return Some(self.0.split_to(length));
+        }
         let mut rest = &self.0[..];
         let mut wanted = 1usize;
         while wanted > 0 {

@@ -7,10 +7,13 @@ pub use frame::{Frames, Header, blob, elements, error_text, header, integer, wor
 pub use scanner::{Limits, ProtocolError, Scanner};
 
 /// Appends a line such as `*3\r\n`.
-#[inline]
+#[inline(always)]
 pub fn write_header(out: &mut Vec<u8>, kind: u8, length: usize) {
     if length < 10 {
         out.extend_from_slice(&[kind, b'0' + length as u8, b'\r', b'\n']);
+    } else if length < 100 {
+        let (tens, ones) = (length as u8 / 10, length as u8 % 10);
+        out.extend_from_slice(&[kind, b'0' + tens, b'0' + ones, b'\r', b'\n']);
     } else {
         out.push(kind);
         out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());

@@ -2,7 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::frame::{Shape, parse_integer, shape};
+use super::frame::{Shape, parse_integer, shape, short_frame, short_line};
 
 /// What a scanner accepts.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +72,17 @@ impl Scanner {
 
     /// The length of the frame at the start of `input`, once all of it is there. Until then,
     /// each call must pass the same bytes, with or without more behind them.
+    #[inline]
     pub fn scan(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
+        if self.searched == 0
+            && let Some(end) = short_frame(input).filter(|&end| end <= self.limits.size)
+        {
+            return Ok(Some(end));
+        }
+        self.resume(input)
+    }
+
+    fn resume(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
         loop {
             if let Some(end) = self.blob_end {
                 match input.get(end - 2..end) {
@@ -83,8 +93,19 @@ impl Scanner {
             } else {
                 let Some(&kind) = input.get(self.at) else { return Ok(None) };
                 let shape = shape(kind).ok_or(ProtocolError::UnknownType(kind))?;
-                let Some(line) = self.line(input)? else { return Ok(None) };
-                if self.begin(kind, shape, line)? {
+                let short = (self.searched <= self.at).then(|| short_line(&input[self.at..]));
+                let length = if let Some((number, line)) = short.flatten() {
+                    self.at += line;
+                    self.searched = self.at;
+                    self.fits(self.at)?;
+                    Some(number as usize)
+                } else {
+                    let Some(line) = self.line(input)? else { return Ok(None) };
+                    length(kind, shape, line)?
+                };
+                if let Some(length) = length
+                    && self.begin(shape, length)?
+                {
                     continue;
                 }
             }
@@ -110,15 +131,9 @@ impl Scanner {
         line.strip_suffix(b"\r\n").map(Some).ok_or(ProtocolError::BadEnding)
     }
 
-    /// Takes in an element's first line, and says whether more of the element follows.
+    /// Takes in the length in an element's first line, and says whether more of the element follows.
     #[inline]
-    fn begin(&mut self, kind: u8, shape: Shape, line: &[u8]) -> Result<bool, ProtocolError> {
-        if shape == Shape::Line || (line == b"-1" && matches!(kind, b'$' | b'*')) {
-            return Ok(false);
-        }
-        let length = parse_integer(line)
-            .and_then(|length| usize::try_from(length).ok())
-            .ok_or(ProtocolError::BadLength)?;
+    fn begin(&mut self, shape: Shape, length: usize) -> Result<bool, ProtocolError> {
         if shape == Shape::Blob {
             let end = self.at.saturating_add(length).saturating_add(2);
             self.fits(end)?;
@@ -158,4 +173,13 @@ impl Scanner {
         }
         Ok(())
     }
+}
+
+/// The length in an element's first line. A nil has none, nor has what is only a line.
+fn length(kind: u8, shape: Shape, line: &[u8]) -> Result<Option<usize>, ProtocolError> {
+    if shape == Shape::Line || (line == b"-1" && matches!(kind, b'$' | b'*')) {
+        return Ok(None);
+    }
+    let length = parse_integer(line).and_then(|length| length.try_into().ok());
+    length.map(Some).ok_or(ProtocolError::BadLength)
 }

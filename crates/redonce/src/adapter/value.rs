@@ -6,7 +6,10 @@ use redonce_core::resp::{self, Header};
 /// Converts a whole frame, whose nesting the scanner has bounded.
 #[inline]
 pub(crate) fn value(frame: &[u8]) -> RedisResult<Value> {
-    common(&mut &*frame).map_or_else(|| redis::parse_redis_value(frame), Ok)
+    match (frame.first(), resp::blob(frame)) {
+        (Some(b'$'), Some(string)) => Ok(Value::BulkString(string.into())),
+        _ => common(&mut &*frame).map_or_else(|| redis::parse_redis_value(frame), Ok),
+    }
 }
 
 /// The error that an error frame stands for.
@@ -18,7 +21,7 @@ pub(crate) fn server_error(frame: &[u8]) -> RedisError {
 /// Reads the kinds that most replies are made of. The rest is left to redis-rs's slower parser.
 #[inline]
 fn common(input: &mut &[u8]) -> Option<Value> {
-    let header @ Header { kind, text, rest } = resp::header(input)?;
+    let header @ Header { kind, text, rest, .. } = resp::header(input)?;
     *input = rest;
     Some(match (kind, text) {
         (b'$' | b'*', b"-1") | (b'_', _) => Value::Nil,
