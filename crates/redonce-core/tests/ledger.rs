@@ -12,7 +12,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use redonce_core::{
     command::Command,
-    ledger::{self, Answer, BatchId, Items, Ledger, Program, Verdict},
+    ledger::{self, Answer, Batch, BatchId, Ledger, Program, Verdict},
     resp::{self, Frames, Scanner},
 };
 use redonce_testkit::Server;
@@ -193,13 +193,13 @@ impl Schedule<'_> {
 }
 
 fn batch(ledger: &mut Ledger, calls: &[u32]) -> (Vec<u8>, BatchId) {
-    let (mut bytes, mut count, mut request) = (Vec::new(), 0, Vec::new());
+    let (mut batch, mut request) = (Batch::default(), Vec::new());
     for call in calls.iter().map(u32::to_string) {
-        count +=
-            ledger::write_lone(&mut bytes, &Command::new([b"RPUSH", &b"ran"[..], call.as_bytes()]));
+        let mut item = Vec::new();
+        ledger::write_lone(&mut item, &Command::new([b"RPUSH", &b"ran"[..], call.as_bytes()]));
+        batch.push(&item);
     }
-    let items = Items { bytes: &bytes, count };
-    let id = ledger.write_batch(&mut request, Program::lone(), items, Instant::now());
+    let id = ledger.write_batch(&mut request, Program::lone(), &mut batch, Instant::now());
     (request, id)
 }
 

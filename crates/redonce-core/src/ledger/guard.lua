@@ -1,5 +1,5 @@
 -- The start of every batch: refuse it unless it is the next one of a live ledger.
--- KEYS[1]: the ledger. ARGV[1]: the batch, a MessagePack array that item.rs describes.
+-- KEYS[1]: the ledger. ARGV: the batch as a MessagePack array, then its large words: see batch.rs.
 local call, unpack, type, ledger = redis.pcall, unpack, type, KEYS[1]
 local batch = cmsgpack.unpack(ARGV[1])
 local previous, n, field, ttl, receipt_cap = batch[1], batch[2], batch[3], batch[4], batch[5]
@@ -31,14 +31,14 @@ end
 local OUT_OF_MEMORY = "OOM command not allowed when used memory > 'maxmemory'."
 local EXACT = 2 ^ 53
 
--- Undoes what Lua did to an error or a large integer. The command is words[first], and so on.
-local function mend(reply, words, first)
+-- Undoes what Lua did to an error or a large integer. An integer needs its command's first words.
+local function mend(reply, command, key, hash_field)
   if type(reply) == 'number' then
-    local name, digits = string.lower(words[first]), nil
+    local name, digits = string.lower(command), nil
     if name == 'hincrby' then
-      digits = call('hget', words[first + 1], words[first + 2])
+      digits = call('hget', key, hash_field)
     elseif name == 'incr' or name == 'incrby' or name == 'decr' or name == 'decrby' then
-      digits = call('get', words[first + 1])
+      digits = call('get', key)
     else
       return reply
     end

@@ -3,15 +3,19 @@
 //! [`Ledger`] is the client's side. It writes requests and judges replies; the caller moves the
 //! bytes. Nothing is ever resent under the same ledger.
 
+mod batch;
 mod item;
 mod program;
+mod record;
 mod reply;
 
 use std::time::{Duration, Instant};
 
+pub use batch::Batch;
 use bytes::Bytes;
-pub use item::{Group, Mode, Record, fingerprint, is_lone, write_lone};
+pub use item::{Group, Mode, is_lone, write_lone};
 pub use program::{Program, Sha, sha};
+pub use record::{Record, fingerprint};
 pub use reply::Reply;
 
 use crate::resp::{self, Frames, write_bulk, write_command, write_header};
@@ -41,15 +45,6 @@ pub struct Ledger {
 pub struct BatchId {
     n: u64,
     field: u32,
-}
-
-/// The calls of a batch, as [`write_lone`] and [`Group::write`] encoded them.
-#[derive(Clone, Copy, Debug)]
-pub struct Items<'a> {
-    /// Their bytes, back to back.
-    pub bytes: &'a [u8],
-    /// How many elements they are.
-    pub count: usize,
 }
 
 /// What the reply to a batch says.
@@ -133,34 +128,25 @@ impl Ledger {
         now.saturating_duration_since(self.refreshed) > self.ttl.saturating_mul(2)
     }
 
-    /// Appends the next batch. The ledger must have room.
+    /// Appends `batch` as the next one, and empties it. The ledger must have room.
     pub fn write_batch(
         &mut self,
         out: &mut Vec<u8>,
         program: &Program,
-        items: Items<'_>,
+        batch: &mut Batch,
         now: Instant,
     ) -> BatchId {
         let id = BatchId { n: self.last + 1, field: self.fields_in_use.trailing_ones() };
         self.fields_in_use |= 1 << id.field;
         self.last = id.n;
 
-        let mut head = Vec::with_capacity(64);
-        item::array(&mut head, 5 + items.count);
-        // As text, or Lua would format each of them on every use.
-        for number in [id.n - 1, id.n, id.field.into()] {
-            item::string(&mut head, itoa::Buffer::new().format(number).as_bytes());
-        }
-        if now.saturating_duration_since(self.refreshed) > self.ttl / 8 {
+        let refreshes = now.saturating_duration_since(self.refreshed) > self.ttl / 8;
+        if refreshes {
             self.refreshed = now;
-            item::string(&mut head, self.ttl.as_millis().to_string().as_bytes());
-        } else {
-            item::nothing(&mut head);
         }
-        item::number(&mut head, self.receipt_cap);
 
         // A ledger's first use of a program carries the source, so it gets through any SCRIPT FLUSH.
-        write_header(out, b'*', 5);
+        write_header(out, b'*', 4 + batch.arguments());
         if self.loaded.contains(&program.sha) {
             write_bulk(out, b"EVALSHA");
             write_bulk(out, &program.sha);
@@ -174,10 +160,8 @@ impl Ledger {
         }
         write_bulk(out, b"1");
         write_bulk(out, &self.key);
-        write_header(out, b'$', head.len() + items.bytes.len());
-        out.extend_from_slice(&head);
-        out.extend_from_slice(items.bytes);
-        out.extend_from_slice(b"\r\n");
+        let ttl_ms = refreshes.then_some(self.ttl.as_millis());
+        batch.drain_into(out, (id.n, id.field), ttl_ms, self.receipt_cap);
         id
     }
 

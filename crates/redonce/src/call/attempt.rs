@@ -66,11 +66,14 @@ impl<'a> Request<'a> {
         Self { commands, way, asking: false, extras: None }
     }
 
-    /// Appends it, and returns the replies that it gets, or the elements that it adds to a batch.
+    /// Appends it, and returns how many replies it gets.
     #[inline]
     fn encode(&self, out: &mut Vec<u8>, node: &Node) -> usize {
         match (self.way, self.commands) {
-            (Way::Lone, [command]) => ledger::write_lone(out, command),
+            (Way::Lone, [command]) => {
+                ledger::write_lone(out, command);
+                1
+            }
             (&Way::Group(_, mode), commands) => {
                 let connector = &node.site.env.connector;
                 let record = self.extras.and_then(|extras| extras.record);
@@ -84,7 +87,8 @@ impl<'a> Request<'a> {
                     resp3: connector.resp3,
                     db: connector.db,
                 }
-                .write(out)
+                .write(out);
+                1
             }
             (_, commands) => {
                 let close = self.extras.and_then(|extras| extras.closed_by);

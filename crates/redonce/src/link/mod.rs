@@ -64,7 +64,7 @@ impl Link {
     }
 
     /// Queues one attempt for the task of `waker`. `encode` appends the request, and returns how
-    /// many replies it gets or, for part of a batch, how many elements it adds.
+    /// many replies it gets.
     #[inline]
     pub(crate) fn submit(
         self: &Arc<Self>,

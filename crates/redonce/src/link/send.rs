@@ -1,9 +1,12 @@
 //! Takes a slice of the queue, and turns it into bytes for the socket.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use redonce_core::{
-    ledger::{Items, Ledger, Program},
+    ledger::{Batch, Ledger, Program},
     resp,
 };
 
@@ -21,11 +24,11 @@ const SLICE_BYTES: usize = 64 * 1024;
 /// The batch being gathered. Its buffers are kept from one to the next.
 #[derive(Default)]
 pub(super) struct Draft {
-    items: Vec<u8>,
-    count: usize,
+    batch: Batch,
     tickets: Vec<Ticket>,
     program: Option<Arc<Program>>,
-    expires: Option<Instant>,
+    /// The shortest command timeout among its writes.
+    timeout: Option<Duration>,
     /// Reads that were queued between its writes. They follow it, so that it can be large.
     behind: Vec<Ticket>,
 }
@@ -33,24 +36,17 @@ pub(super) struct Draft {
 impl Draft {
     /// Adds a write, unless its program and the batch's exclude each other.
     #[inline]
-    fn add(
-        &mut self,
-        ticket: Ticket,
-        slot: &Slot,
-        needs: Option<&Arc<Program>>,
-        now: Instant,
-    ) -> bool {
+    fn add(&mut self, ticket: Ticket, slot: &Slot, needs: Option<&Arc<Program>>) -> bool {
         match (needs, &self.program) {
             (None, _) => {}
             (Some(needs), Some(has)) if has.covers(needs) => {}
             (Some(needs), Some(has)) if !needs.covers(has) => return false,
             (Some(needs), _) => self.program = Some(needs.clone()),
         }
-        self.items.extend_from_slice(&slot.request);
-        self.count += slot.count;
+        self.batch.push(&slot.request);
         self.tickets.push(ticket);
-        let expires = clock::after(now, slot.job.timeout);
-        self.expires = Some(self.expires.map_or(expires, |earliest| earliest.min(expires)));
+        let timeout = slot.job.timeout;
+        self.timeout = Some(self.timeout.map_or(timeout, |shortest| shortest.min(timeout)));
         true
     }
 }
@@ -88,7 +84,7 @@ impl Wire {
                 _ if batching && alone => break,
                 Kind::Protected(needs) => {
                     if !(batching || self.ledger_is_ready(site, outbox, now))
-                        || !draft.add(ticket, slot, needs.as_ref(), now)
+                        || !draft.add(ticket, slot, needs.as_ref())
                     {
                         break;
                     }
@@ -109,18 +105,15 @@ impl Wire {
             table.pop_front();
         }
 
-        if let (Some(expires), Some((ledger, _))) = (draft.expires.take(), &mut self.ledger) {
+        if let (Some(timeout), Some((ledger, _))) = (draft.timeout.take(), &mut self.ledger) {
             let program = draft.program.take();
             let program = program.as_deref().unwrap_or_else(|| Program::lone());
-            let items = Items { bytes: &draft.items, count: std::mem::take(&mut draft.count) };
-            let id = ledger.write_batch(&mut self.conn.out, program, items, now);
+            let id = ledger.write_batch(&mut self.conn.out, program, &mut draft.batch, now);
             self.launch(
                 Cargo::Batch(id, draft.tickets.drain(..).collect()),
-                expires,
+                clock::after(now, timeout),
                 self.conn.queued(),
             );
-            draft.items.clear();
-            draft.items.shrink_to(4 * SLICE_BYTES);
         }
         for ticket in draft.behind.drain(..) {
             if let Some(slot) = table.waiting(ticket) {
@@ -153,9 +146,9 @@ impl Wire {
         }
         let start = self.conn.queued();
         self.conn.out.extend_from_slice(&slot.request);
-        let runs_from = if slot.count == 1 { self.conn.queued() } else { start + 1 };
+        let runs_from = if slot.replies == 1 { self.conn.queued() } else { start + 1 };
         self.launch(
-            Cargo::Call(ticket, slot.count),
+            Cargo::Call(ticket, slot.replies),
             clock::after(now, slot.job.timeout),
             runs_from,
         );

@@ -64,8 +64,8 @@ pub(super) struct Slot {
     pub(super) stage: Stage,
     pub(super) job: Job,
     pub(super) request: Vec<u8>,
-    /// For RESP, the replies that it gets. For part of a batch, the elements that it adds.
-    pub(super) count: usize,
+    /// How many replies it gets.
+    pub(super) replies: usize,
     /// What it has met so far, to name if the deadline ends it.
     pub(super) met: Option<Cause>,
     waker: Option<Waker>,
@@ -96,7 +96,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// `encode` appends the request, and returns its [`Slot::count`].
+    /// `encode` appends the request, and returns its [`Slot::replies`].
     #[inline]
     pub(super) fn insert(
         &mut self,
@@ -113,13 +113,13 @@ impl Table {
             None => {
                 let (stage, request) = (Stage::Free, Vec::new());
                 let slot =
-                    Slot { generation: 0, stage, job, request, count: 0, met: None, waker: None };
+                    Slot { generation: 0, stage, job, request, replies: 0, met: None, waker: None };
                 self.slots.push(slot);
                 self.slots.len() as u32 - 1
             }
         };
         let slot = &mut self.slots[index as usize];
-        slot.count = encode(&mut slot.request);
+        slot.replies = encode(&mut slot.request);
         (slot.stage, slot.met, slot.waker) = (Stage::Queued, None, Some(waker));
         let ticket = Ticket { index, generation: slot.generation };
 

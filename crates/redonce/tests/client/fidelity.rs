@@ -87,7 +87,7 @@ async fn compare(protocol: &str, cut: bool) {
             if cut && (form == Form::OneByOne || text.contains("function() end")) {
                 continue;
             } else if cut {
-                relay.inject(Fault::CutReply, b"\xa3DEL\xa4last");
+                relay.inject(Fault::CutReply, b"\xa4last");
             }
             let (theirs, got) =
                 (run(&mut direct, case, form).await, run(&mut ours, case, form).await);

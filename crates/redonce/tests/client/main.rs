@@ -2,6 +2,7 @@
 //! tests' names.
 
 mod acl;
+mod batches;
 mod blocking;
 #[cfg(feature = "cache")]
 mod cache;

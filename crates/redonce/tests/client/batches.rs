@@ -1,0 +1,129 @@
+//! Calls that share a batch each get their own arguments and their own reply.
+
+use futures_util::future::join_all;
+use redis::{Cmd, Script, Value, aio::ConnectionLike};
+use redonce_testkit::{Fault, Server};
+
+use crate::support::*;
+
+/// On both sides of each length at which a word's encoding changes.
+const LENGTHS: [usize; 9] = [0, 31, 32, 255, 256, 511, 512, 513, 2000];
+
+fn word(rng: &mut fastrand::Rng) -> Vec<u8> {
+    let length = if rng.bool() { rng.usize(1..8) } else { rng.choice(LENGTHS).unwrap() };
+    let mut word = vec![0; length];
+    rng.fill(&mut word);
+    word
+}
+
+/// Writes whose replies show their order and their arguments, often several alike in a row.
+fn writes(rng: &mut fastrand::Rng) -> Vec<Cmd> {
+    let mut writes = Vec::new();
+    for _ in 0..12 {
+        let kind = rng.u8(..9);
+        for _ in 0..rng.usize(1..4) {
+            writes.push(match kind {
+                0 => cmd("INCR n"),
+                1 => cmd("DECR n"),
+                2 => cmd("incrby wide 9007199254740993"),
+                3 => cmd("HINCRBY fields wide 9007199254740993"),
+                4 => cmd("INCR fields"),
+                5 => cmd("GETSET value").arg(word(rng)).take(),
+                6 => cmd("RPUSH list")
+                    .arg((0..rng.u8(1..3)).map(|_| word(rng)).collect::<Vec<_>>())
+                    .take(),
+                7 => cmd("LPOP list"),
+                _ => cmd("APPEND").arg(word(rng)).arg(word(rng)).take(),
+            });
+        }
+    }
+    writes
+}
+
+/// The replies to `writes` as concurrent calls, then as a pipeline, then as a transaction.
+async fn replies(conn: &(impl ConnectionLike + Clone), writes: &[Cmd]) -> Vec<Value> {
+    let call = async |write| conn.clone().req_packed_command(write).await.unwrap();
+    let mut replies = Vec::new();
+    // `join_all` starts so few in order, and they fit one batch, so a cut can't reorder them.
+    for few in writes.chunks(30) {
+        replies.extend(join_all(few.iter().map(call)).await);
+    }
+    let mut pipeline = redis::pipe();
+    writes.iter().for_each(|write| _ = pipeline.add_command(write.clone()));
+    for _ in 0..2 {
+        let all: Vec<Value> =
+            pipeline.ignore_errors().query_async(&mut conn.clone()).await.unwrap();
+        replies.extend(all);
+        pipeline.atomic();
+    }
+    replies
+}
+
+#[tokio::test]
+async fn any_mix_of_writes_and_word_lengths_answers_as_it_does_bare() {
+    let (server, relay, client) = setup(patient).await;
+    let other = Server::start();
+    let unhurried = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+    let direct = redis::Client::open(other.url()).unwrap();
+    let direct = direct.get_multiplexed_async_connection_with_config(&unhurried).await.unwrap();
+
+    for seed in 0..20 {
+        let writes = writes(&mut fastrand::Rng::with_seed(seed));
+        if seed % 2 == 1 {
+            relay.cut_next_reply();
+        }
+        let (ours, bare) = (replies(&client, &writes).await, replies(&direct, &writes).await);
+        assert_eq!(ours.len(), bare.len());
+        for (at, (ours, bare)) in ours.iter().zip(&bare).enumerate() {
+            assert_eq!(ours, bare, "seed {seed}, reply {at}");
+        }
+    }
+    let stats = client.stats();
+    assert_eq!((relay.faults(), stats.unprotected), (10, 0));
+    assert!(stats.recovered >= 10 && server.calls("evalsha") < stats.calls / 3, "{stats:?}");
+}
+
+#[tokio::test]
+async fn large_words_reach_a_script_and_an_idempotency_record_whole() {
+    let (server, relay, client) = setup(patient).await;
+    let [key, first, second, id] = ["k", "a", "b", "i"].map(|letter| letter.repeat(600));
+    let script = Script::new(
+        "redis.call('rpush', KEYS[1], unpack(ARGV)) return redis.call('lrange', KEYS[1], 0, -1)",
+    );
+    script.load_async(&mut client.clone()).await.unwrap();
+    let mut call = script.key(&key);
+    call.arg(&first).arg("small").arg(&second);
+
+    relay.inject(Fault::CutReply, &second);
+    for _ in 0..2 {
+        let list: Vec<String> = call.invoke_async(&mut client.idempotent(&id)).await.unwrap();
+        assert_eq!(list, [&first, "small", &second]);
+    }
+    assert_eq!((server.calls("rpush"), relay.faults()), (1, 1));
+    assert_eq!(server.query::<i64>(&format!("EXISTS redonce:once:{id}")), 1);
+}
+
+#[tokio::test]
+async fn a_refusal_within_alike_commands_costs_no_other_its_turn() {
+    let server = Server::builder().config("user shop on >pw ~shop:* ~redonce:* +@all").start();
+    let mut client = client(format!("redis://shop:pw@{}", server.addr()), patient);
+    let lines = ["INCR shop:n", "INCR secret", "INCR shop:n"];
+    let shown = |replies: Vec<Value>| {
+        let show = |reply| match reply {
+            Value::ServerError(error) => error.code().into(),
+            reply => format!("{reply:?}"),
+        };
+        replies.into_iter().map(show).collect::<Vec<String>>()
+    };
+
+    let call = async |line| client.clone().req_packed_command(&cmd(line)).await.unwrap();
+    assert_eq!(shown(join_all(lines.map(call)).await), ["int(1)", "NOPERM", "int(2)"]);
+
+    let mut pipeline = redis::pipe();
+    lines.iter().for_each(|line| _ = pipeline.add_command(cmd(line)));
+    let replies = pipeline.ignore_errors().query_async(&mut client).await.unwrap();
+    assert_eq!(
+        (shown(replies), server.get("shop:n")),
+        (vec!["int(3)".into(), "NOPERM".into(), "int(4)".into()], 4)
+    );
+}
