@@ -51,10 +51,8 @@ struct Leases {
 
 impl Leases {
     async fn all(&self, action: &'static str, time: Duration, text: &[u8]) {
-        let changes: Vec<_> =
-            self.keys.iter().map(|key| Change { key, action, time, text }).collect();
-        if !changes.is_empty() {
-            self.core.change(&self.token, &changes).await;
+        if !self.keys.is_empty() {
+            self.core.change(&self.token, &each(&self.keys, action, time, text)).await;
         }
     }
 }
@@ -66,14 +64,19 @@ impl Drop for Leases {
             let (core, token, keys) =
                 (self.core.clone(), self.token.clone(), std::mem::take(&mut self.keys));
             runtime.spawn(async move {
-                let releases: Vec<_> = keys
-                    .iter()
-                    .map(|key| Change { key, action: "release", time: Duration::ZERO, text: b"" })
-                    .collect();
-                core.change(&token, &releases).await;
+                core.change(&token, &each(&keys, "release", Duration::ZERO, b"")).await;
             });
         }
     }
+}
+
+fn each<'a>(
+    keys: &'a [String],
+    action: &'static str,
+    time: Duration,
+    text: &'a [u8],
+) -> Vec<Change<'a>> {
+    keys.iter().map(|key| Change { key, action, time, text }).collect()
 }
 
 impl Core {

@@ -46,7 +46,9 @@ impl Call<'_> {
         if answers.is_empty() && self.needs_source(commands) {
             return vec![self.no_script().await];
         }
-        match self.atomic(commands, false).await {
+        // A lone command has no other that its refusal could leave half done.
+        let mode = if commands.len() == 1 { Mode::Rehearsed } else { Mode::Atomic };
+        match self.atomic(commands, mode).await {
             Ok(Committed::Replies(replies) | Committed::Transcript(replies)) => {
                 answers.extend(replies.into_iter().map(Ok))
             }
@@ -55,14 +57,20 @@ impl Call<'_> {
         answers
     }
 
-    pub(super) async fn atomic(
+    /// Runs commands as `MULTI` and `EXEC` would.
+    pub(super) async fn multi(
         &mut self,
         commands: &[Command<'_>],
-        prepare: bool,
     ) -> Result<Committed, Box<Failure>> {
-        if prepare {
-            self.prepare(commands).await?;
-        }
+        self.prepare(commands).await?;
+        self.atomic(commands, Mode::Atomic).await
+    }
+
+    async fn atomic(
+        &mut self,
+        commands: &[Command<'_>],
+        mut mode: Mode,
+    ) -> Result<Committed, Box<Failure>> {
         let id = self.options.idempotency_key.as_deref().filter(|_| commands.iter().any(is_write));
         let (fitting, program) = self.wrappable(commands);
         // Only a real `MULTI` knows whether the server will take a command that we don't know.
@@ -75,7 +83,6 @@ impl Call<'_> {
         let mut go_bare = unfit.map(|(at, _)| {
             format!("command {} has a wrong arity, can't run in Lua, or is a script that was not loaded through this client", at + 1)
         });
-        let mut mode = if commands.len() == 1 && !prepare { Mode::Rehearsed } else { Mode::Atomic };
         let varies = commands
             .iter()
             .any(|command| command.spec().has(Flags::ARITY_VARIES) && command.has_options());

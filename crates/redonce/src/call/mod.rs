@@ -152,7 +152,7 @@ impl<'a> Call<'a> {
     ) -> Result<Committed, Box<Failure>> {
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
         let span = self.span("multi");
-        let result = self.atomic(commands, true).instrument(span).await;
+        let result = self.multi(commands).instrument(span).await;
         self.returned(result.as_ref().err().map(|failure| &**failure));
         result
     }
