@@ -69,11 +69,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .context("can't measure the server")?;
     let proposals = propose(&found, args.budget.map(|budget| budget.min(ms(3_600_000))));
 
-    let mut toml =
-        format!("# Proposed by `redonce tune`.\n{}\n", shown.lines().next().unwrap_or_default());
-    toml.extend(
-        shown.lines().filter(|line| line.starts_with("username")).map(|line| format!("{line}\n")),
-    );
+    let mut toml = "# Proposed by `redonce tune`.\n".to_owned();
+    let is_kept =
+        |line: &&str| ["version", "url", "username"].iter().any(|key| line.starts_with(key));
+    toml.extend(shown.lines().filter(is_kept).map(|line| format!("{line}\n")));
     if shown.contains("\npassword = ") {
         toml += "password_env = \"REDIS_PASSWORD\"\n";
     }

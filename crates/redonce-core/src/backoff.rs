@@ -1,6 +1,8 @@
 //! How long to wait before each retry.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{ops::RangeInclusive, time::Duration};
+
+use crate::names;
 
 /// How the delay grows with the retry's number `n`, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,36 +28,6 @@ pub enum Jitter {
     Equal,
     /// From `base` to three times the previous delay, whatever the strategy.
     Decorrelated,
-}
-
-/// A name that is not one of a setting's choices.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("use one of: {0}")]
-pub struct UnknownName(&'static str);
-
-macro_rules! names {
-    ($type:ty: $first:ident = $first_name:literal $(, $variant:ident = $name:literal)*) => {
-        impl FromStr for $type {
-            type Err = UnknownName;
-
-            fn from_str(name: &str) -> Result<Self, UnknownName> {
-                match name {
-                    $first_name => Ok(Self::$first),
-                    $($name => Ok(Self::$variant),)*
-                    _ => Err(UnknownName(concat!($first_name $(, ", ", $name)*))),
-                }
-            }
-        }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    Self::$first => $first_name,
-                    $(Self::$variant => $name,)*
-                })
-            }
-        }
-    };
 }
 
 names!(Strategy: Constant = "constant", Linear = "linear", Exponential = "exponential");

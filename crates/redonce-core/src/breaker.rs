@@ -100,6 +100,7 @@ impl BreakerPolicy {
 
 /// Leave to make one call. Hand it back through [`Circuit::success`] or [`Circuit::abandon`], or
 /// report a [`Circuit::failure`].
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Admission {
     /// For a probe, the opening that it tests: its result says nothing about a later one.
@@ -128,6 +129,7 @@ enum Mark {
 }
 
 /// A circuit breaker that is told the time.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Circuit {
     policy: BreakerPolicy,

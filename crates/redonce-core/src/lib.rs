@@ -2,11 +2,12 @@
 //!
 //! Each state machine here takes the time as an argument, so it runs the same in a simulation as
 //! in production. Applications use the `redonce` crate, which re-exports the policies. The hidden
-//! modules are shared between redonce's own crates and may change in any release.
+//! items are shared between redonce's own crates and may change in any release.
 
 pub mod backoff;
 pub mod breaker;
 pub mod budget;
+pub mod choice;
 #[doc(hidden)]
 pub mod command;
 #[doc(hidden)]

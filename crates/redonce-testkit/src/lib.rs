@@ -26,7 +26,9 @@ mod server;
 mod topology;
 mod wait;
 
-pub use process::{free_port, server_program};
+pub use process::free_port;
+#[doc(hidden)]
+pub use process::server_program;
 pub use relay::{Fault, Relay, Upstream};
 pub use server::{Server, ServerBuilder};
 pub use topology::{Cluster, Member, Sentinels};

@@ -11,7 +11,7 @@ use redonce_core::{command::Command, resp::write_header};
 
 pub use crate::dedicated::topics::{Delivery, TopicKind};
 use crate::{
-    Cause, Client, Config, ConfigError,
+    Cause, Client, Config, ConfigError, PoolSettings,
     call::{self, Answer, Committed},
     config::Secret,
     dedicated::{Session, topics::Topics},
@@ -41,6 +41,16 @@ pub enum Denial {
 /// Reads a file for the sidecar, whose clients need more dedicated connections than one program's.
 pub fn sidecar_config(text: &str) -> Result<Config, ConfigError> {
     Config::from_toml_over(text, Some(1024))
+}
+
+/// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
+pub fn line_of(config: &Config, key: &str) -> Option<usize> {
+    config.lines.get(key).copied()
+}
+
+/// The value that a pool has for `key`, as TOML.
+pub fn setting(pool: &PoolSettings, key: &str) -> Option<String> {
+    pool.entries().into_iter().find_map(|(known, value)| (known == key).then_some(value))
 }
 
 pub fn db(client: &Client) -> i64 {

@@ -21,7 +21,7 @@
 //! | Use `WATCH` or pub/sub | [`Client::transaction`], [`Client::subscriber`] |
 //! | See what happens | [`Client::stats`], [`Client::events`], and the `metrics` and `tracing` crates |
 //! | Do without async | [`blocking::Client`] |
-//! | Protect calls to anything else | [`Backoff`], [`Retry`], [`Breaker`] |
+//! | Protect calls to anything else | [`Backoff`], [`Retry`], [`Budget`], [`Breaker`] |
 
 mod adapter;
 pub mod blocking;
@@ -61,8 +61,10 @@ pub use observe::{Event, EventKind, Events, Stats};
 /// The version of redis-rs whose traits [`Client`] implements.
 pub use redis;
 pub use redonce_core::{
-    backoff::{Backoff, Jitter, Strategy, UnknownName},
+    backoff::{Backoff, Jitter, Strategy},
     breaker::{BreakerPolicy, BreakerState},
+    budget::Budget,
+    choice::UnknownName,
 };
 pub use retry::Retry;
 pub use stock::Deduction;

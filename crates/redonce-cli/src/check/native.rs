@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use redonce::{Config, Jitter, PoolSettings, Strategy, Writes};
+use redonce::{Config, Jitter, PoolSettings, Strategy, Writes, internal};
 
 use super::{
     Checked,
@@ -68,19 +68,12 @@ struct Pool<'a> {
 
 impl Pool<'_> {
     fn value(settings: &PoolSettings, key: &str) -> String {
-        settings
-            .entries()
-            .into_iter()
-            .find(|(known, _)| *known == key)
-            .map(|(_, value)| value)
-            .unwrap_or_default()
+        internal::setting(settings, key).unwrap_or_default()
     }
 
     fn place(&self, key: &str) -> Option<Place> {
-        let line = self
-            .config
-            .line_of(&format!("pools.{}.{key}", self.name))
-            .or(self.config.line_of(key))?;
+        let line_of = |key: &str| internal::line_of(self.config, key);
+        let line = line_of(&format!("pools.{}.{key}", self.name)).or(line_of(key))?;
         Some(Place {
             file: self.file.into(),
             line,

@@ -114,7 +114,8 @@ impl Settings {
             line: error.span().map(|span| text[..span.start].matches('\n').count() + 1),
             message: format!("in [proxy]: {}", error.message()),
         })?;
-        let problem = |message| Err(Problem { line: config.line_of("proxy"), message });
+        let problem =
+            |message| Err(Problem { line: redonce::internal::line_of(config, "proxy"), message });
         if let Some(Listener { pool, .. }) =
             proxy.listeners.iter().find(|listener| config.pool(&listener.pool).is_none())
         {

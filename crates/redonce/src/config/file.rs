@@ -6,7 +6,11 @@ use toml::de::{DeTable, DeValue};
 
 use super::{
     CacheOptions, ConfigBuilder, ConfigError, PoolOptions, section::Section, server::ServerOptions,
+    value::Value,
 };
+
+/// The format that this release reads. A file that names none has version 1.
+pub(super) const VERSION: u32 = 1;
 
 /// The line of each key and table, by its dotted path.
 pub(super) type Lines = BTreeMap<String, usize>;
@@ -49,7 +53,8 @@ impl Reader {
         table: &'a DeTable<'_>,
     ) -> Result<(), ConfigError> {
         let mut entries: Vec<_> = table.iter().collect();
-        entries.sort_by_key(|(key, _)| key.span().start);
+        // The version first, since a newer one explains any key that we don't know.
+        entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
         for (key, value) in entries {
             path.push(key.get_ref());
             let line = self.line(key.span().start);
@@ -71,6 +76,13 @@ impl Reader {
     fn entry(&mut self, path: &[&str], value: &DeValue<'_>) -> Result<bool, String> {
         let ConfigBuilder { server, defaults, pools, caches } = &mut self.builder;
         match path {
+            ["version"] => match u32::parse(value) {
+                Ok(VERSION) => Ok(false),
+                Ok(newer) if newer > VERSION => Err(format!(
+                    "the file has version {newer}, and this release reads version {VERSION}: upgrade redonce"
+                )),
+                _ => Err(format!("write {VERSION}, without quotes")),
+            },
             // The sidecar reads this table itself.
             ["proxy"] => Ok(false),
             [kind @ ("pools" | "caches")] | [kind @ ("pools" | "caches"), _]
@@ -86,7 +98,11 @@ impl Reader {
                 apply(caches.entry((*name).into()).or_default(), rest, value, &[CacheOptions::KEYS])
             }
             _ => {
-                let known = [ServerOptions::KEYS, PoolOptions::KEYS, &["pools", "caches", "proxy"]];
+                let known = [
+                    ServerOptions::KEYS,
+                    PoolOptions::KEYS,
+                    &["pools", "caches", "proxy", "version"],
+                ];
                 match ServerOptions::KEYS.iter().any(|key| key.split('.').next() == Some(path[0])) {
                     true => apply(server, path, value, &known),
                     false => apply(defaults, path, value, &known),

@@ -49,7 +49,7 @@ pub struct Config {
     pub(crate) pools: BTreeMap<String, Arc<PoolSettings>>,
     caches: BTreeMap<String, CacheSettings>,
     default_cache: CacheSettings,
-    lines: file::Lines,
+    pub(crate) lines: file::Lines,
 }
 
 impl Config {
@@ -108,11 +108,6 @@ impl Config {
     pub fn key_prefix(&self) -> &str {
         &self.server.key_prefix
     }
-
-    /// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
-    pub fn line_of(&self, key: &str) -> Option<usize> {
-        self.lines.get(key).copied()
-    }
 }
 
 impl fmt::Display for Config {
@@ -122,6 +117,7 @@ impl fmt::Display for Config {
         server.password.clone_from(&self.endpoint.password);
         server.url = None;
         let top = self.default_pool().entries();
+        writeln!(f, "version = {}", file::VERSION)?;
         writeln!(f, "url = {:?}", self.endpoint.to_string())?;
         for (key, value) in server.entries().iter().chain(&top) {
             writeln!(f, "{key} = {value}")?;

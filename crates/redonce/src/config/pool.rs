@@ -1,6 +1,8 @@
 //! The settings of a pool.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::time::Duration;
+
+use redonce_core::names;
 
 use super::{
     ConfigBuilder, ConfigError,
@@ -8,58 +10,28 @@ use super::{
 };
 use crate::{Backoff, BreakerPolicy, Jitter, Strategy};
 
-macro_rules! choice {
-    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub enum $type {
-            $($(#[$variant_doc])* $variant,)*
-        }
-
-        impl FromStr for $type {
-            type Err = ConfigError;
-
-            fn from_str(name: &str) -> Result<Self, ConfigError> {
-                match name {
-                    $($name => Ok(Self::$variant),)*
-                    _ => {
-                        let message = format!("use one of: {}", [$($name),*].join(", "));
-                        Err(ConfigError { key: None, line: None, message })
-                    }
-                }
-            }
-        }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $name,)*
-                })
-            }
-        }
-    };
+/// What is promised for a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Writes {
+    /// It goes through the ledger, and a lost reply is recovered.
+    ExactlyOnce,
+    /// It is sent bare, and is `Unknown` when its reply is lost.
+    AtMostOnce,
 }
 
-choice! {
-    /// What is promised for a write.
-    Writes {
-        /// It goes through the ledger, and a lost reply is recovered.
-        ExactlyOnce = "exactly-once",
-        /// It is sent bare, and is `Unknown` when its reply is lost.
-        AtMostOnce = "at-most-once",
-    }
+/// Where reads go, under Sentinel or Cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReadFrom {
+    /// The primary, so a read sees every acknowledged write.
+    Primary,
+    /// A replica where there is one, so a read may lag.
+    Replica,
 }
 
-choice! {
-    /// Where reads go, under Sentinel or Cluster.
-    ReadFrom {
-        /// The primary, so a read sees every acknowledged write.
-        Primary = "primary",
-        /// A replica where there is one, so a read may lag.
-        Replica = "replica",
-    }
-}
+names!(Writes: ExactlyOnce = "exactly-once", AtMostOnce = "at-most-once");
+names!(ReadFrom: Primary = "primary", Replica = "replica");
 
 const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)

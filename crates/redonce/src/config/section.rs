@@ -82,7 +82,7 @@ macro_rules! section {
 
         impl $settings {
             /// Each key that has a value, with that value as TOML.
-            $settings_vis fn entries(&self) -> Vec<(&'static str, String)> {
+            pub(crate) fn entries(&self) -> Vec<(&'static str, String)> {
                 use $crate::config::value::Value;
                 let all = [$(($key, self.$field.show())),*];
                 all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()

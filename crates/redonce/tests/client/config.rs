@@ -36,6 +36,17 @@ fn an_empty_file_gives_the_documented_defaults() {
 }
 
 #[test]
+fn a_file_of_a_newer_version_asks_for_an_upgrade_whatever_else_it_holds() {
+    assert!(Config::from_toml("version = 1").unwrap().to_string().starts_with("version = 1\n"));
+    let newer = Config::from_toml("hedging = true\nversion = 2").unwrap_err();
+    assert_eq!((newer.key(), newer.line()), (Some("version"), Some(2)));
+    assert!(newer.message().ends_with("upgrade redonce"), "{newer}");
+    for bad in ["version = 0", "version = '1'", "[version]"] {
+        assert_eq!(Config::from_toml(bad).unwrap_err().message(), "write 1, without quotes");
+    }
+}
+
+#[test]
 fn a_pool_inherits_what_it_does_not_set() {
     let text = "writes = 'at-most-once'\nbackoff = { strategy = 'linear', jitter = 'none' }\n[pools.stock]\ntimeouts.pool = '100ms'";
     let config = Config::from_toml(text).unwrap();

@@ -20,9 +20,9 @@ fn every_command_that_goes_bare_is_listed() {
 
 #[test]
 fn every_setting_is_listed_and_every_example_file_is_valid() {
-    let (config, reference) = (Config::from_toml("").unwrap(), page("configuration.md"));
-    for (key, _) in config.default_pool().entries().into_iter().chain(config.cache("any").entries())
-    {
+    let (shown, reference) =
+        (Config::from_toml("[caches.any]").unwrap().to_string(), page("configuration.md"));
+    for (key, _) in shown.lines().filter_map(|line| line.split_once(" = ")) {
         assert!(reference.contains(&format!("`{key}`")), "{key}");
     }
     for page in ["configuration.md", "proxy.md", "topologies.md"].map(page) {
