@@ -1,72 +1,79 @@
 -- The end of every batch: run its calls, store the receipt, and answer with one reply a call.
+-- Every function, and every outer local that one uses, is an allocation on each run. So the loop
+-- stands at the top level.
 
--- Puts the next large words back where `true` stands for them.
-local taken = 1
-local function restore(list, first, last)
+-- Puts large words back where `true` stands for them. `taken` is the last ARGV that was used.
+local function restore(list, first, last, taken)
   for i = first, last do
     local word = list[i]
     if word == true then
       taken = taken + 1
       list[i] = ARGV[taken]
     elseif type(word) == 'table' then
-      restore(word, 1, #word)
+      taken = restore(word, 1, #word, taken)
     end
   end
+  return taken
 end
 
--- Runs batch[i] to batch[last]. In a pipeline a refusal ends the list, as in group.lua.
-local function run(i, last, pipeline)
-  local batch, call, type, high, low = batch, call, type, EXACT, -EXACT
-  local replies, count = {}, 0
-  while i <= last do
-    local head = batch[i]
-    if head == true then
-      restore(batch, i + 2, i + 1 + batch[i + 1])
-      i = i + 2
-    elseif head > 0 then
-      local name, shape, width = batch[i + 1], head % 16384, head % 8192
-      local first, denied = count + 1, full and shape < 8192
-      count, i = count + (head - shape) / 16384, i + 2
-      for k = first, count do
-        local reply
-        if denied then
-          reply = { err = OUT_OF_MEMORY }
-        elseif width == 1 then
-          reply = call(name, batch[i])
-        elseif width == 2 then
-          reply = call(name, batch[i], batch[i + 1])
-        else
-          reply = call(name, unpack(batch, i, i + width - 1))
-        end
-        local kind = type(reply)
-        if kind == 'number' then
-          if reply >= high or reply <= low then
-            reply = mend(reply, name, batch[i], batch[i + 1])
-          end
-        elseif kind == 'table' and reply.err then
-          reply = mend(reply)
-          if pipeline and reply.ok then
-            replies[k] = reply
-            return replies
-          end
-        end
-        replies[k] = reply
-        i = i + width
+local replies, i, taken = {}, 6, 1
+-- Where replies go: a pipeline has a list of its own, until its elements end.
+local list, count, pipeline_end = replies, 0, nil
+-- Whether every reply is an exact integer or a status.
+local plain = true
+while batch[i] do
+  local head = batch[i]
+  if head == true then
+    taken = restore(batch, i + 2, i + 1 + batch[i + 1], taken)
+    i = i + 2
+  elseif head > 0 then
+    local name, shape, width = batch[i + 1], head % 16384, head % 8192
+    local first, denied = count + 1, full and shape < 8192
+    count, i = count + (head - shape) / 16384, i + 2
+    for k = first, count do
+      local reply
+      if denied then
+        reply = { err = OUT_OF_MEMORY }
+      elseif width == 1 then
+        reply = call(name, batch[i])
+      elseif width == 2 then
+        reply = call(name, batch[i], batch[i + 1])
+      else
+        reply = call(name, unpack(batch, i, i + width - 1))
       end
-    elseif head < 0 then
-      count = count + 1
-      replies[count] = run(i + 1, i - head, true)
-      i = i - head + 1
-    else
-      count = count + 1
-      replies[count] = run_group(batch[i + 1])
-      i = i + 2
+      local kind = type(reply)
+      if kind == 'number' then
+        if reply >= EXACT or reply <= LEAST_EXACT then
+          reply, plain = mend(reply, name, batch[i], batch[i + 1]), false
+        end
+      elseif kind ~= 'table' or not reply.ok then
+        plain = false
+        if kind == 'table' and reply.err then
+          reply = mend(reply)
+          -- A refusal ends a pipeline's list, as in group.lua.
+          if pipeline_end and reply.ok then
+            list[k], i = reply, pipeline_end
+            break
+          end
+        end
+      end
+      list[k] = reply
+      i = i + width
     end
+  elseif head < 0 then
+    list = {}
+    replies[count + 1], count, pipeline_end, plain = list, 0, i - head + 1, false
+    i = i + 1
+  else
+    count, plain = count + 1, false
+    replies[count] = run_group(batch[i + 1])
+    i = i + 2
   end
-  return replies
+  if i == pipeline_end then
+    list, count, pipeline_end = replies, #replies, nil
+  end
 end
 
-local replies = run(6, #batch)
 local receipt = not unpackable and cmsgpack.pack(n, replies)
 if not receipt or #receipt > receipt_cap then
   -- Keep what fits, so that one large reply does not cost other callers theirs.
@@ -79,11 +86,12 @@ if not receipt or #receipt > receipt_cap then
       kept[k] = { ok = '\1?' }
     end
   end
-  receipt = cmsgpack.pack(n, kept)
+  receipt, plain = cmsgpack.pack(n, kept), false
 end
 
 -- If the batch deleted its own ledger, this has just created a key without a TTL: take it back.
 if call('hset', ledger, field, receipt) == 1 and not call('hmget', ledger, 'high')[1] then
   call('pexpire', ledger, '0')
 end
-return replies
+-- The server spends more on turning a table into a reply than the client does on a plain receipt.
+return plain and receipt or replies

@@ -1,7 +1,7 @@
 //! Gathers calls' items into the arguments of one batch.
 //!
-//! The first argument is one flat MessagePack array: the previous batch's number, its own, its
-//! receipt's field, a TTL to set or `false`, the receipt's size cap, and then the items.
+//! The first argument is a row of MessagePack values: the previous batch's number, its own, its
+//! receipt's field, a TTL to set or `false`, the receipt's size cap, and then the items' elements.
 //!
 //! A large word follows as an argument of its own, and `true` stands in its place. The server
 //! hashes every byte of each string that it makes, and would otherwise make that one twice. An
@@ -14,6 +14,8 @@ use crate::resp::{write_bulk, write_header};
 
 /// From this length on, hashing a word again costs the server more than another argument does.
 const LARGE: usize = 512;
+/// Lua unpacks a row onto its stack, which is cheap but bounded. More elements go in an array.
+const MOST_IN_A_ROW: usize = 4000;
 /// What a run's head holds for each of its commands.
 const ONE_COMMAND: u32 = 16_384;
 /// A head always takes five bytes, so that it can rise in place.
@@ -149,7 +151,9 @@ impl Batch {
         receipt_cap: usize,
     ) {
         let mut head = Vec::with_capacity(64);
-        let _ = encode::write_array_len(&mut head, 5 + self.elements as u32);
+        if self.elements > MOST_IN_A_ROW {
+            let _ = encode::write_array_len(&mut head, 5 + self.elements as u32);
+        }
         [n - 1, n, field.into()].into_iter().for_each(|number| digits(&mut head, number));
         match ttl_ms {
             Some(ttl_ms) => digits(&mut head, ttl_ms),

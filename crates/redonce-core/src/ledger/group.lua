@@ -85,7 +85,7 @@ local function run_commands(group)
       reply, packs = run_unusual(command)
     end
     local kind = type(reply)
-    if (kind == 'table' or (kind == 'number' and (reply >= EXACT or reply <= -EXACT))) and command[1] ~= SCRIPT then
+    if (kind == 'table' or (kind == 'number' and (reply >= EXACT or reply <= LEAST_EXACT))) and command[1] ~= SCRIPT then
       reply = (kind == 'number' or reply.err) and mend(reply, unpack(command, FIRST_WORD, FIRST_WORD + 2)) or reply
     end
     replies[i - FIRST_COMMAND + 1], packable = reply or false, packable and packs

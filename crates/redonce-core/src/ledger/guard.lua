@@ -1,7 +1,8 @@
 -- The start of every batch: refuse it unless it is the next one of a live ledger.
--- KEYS[1]: the ledger. ARGV: the batch as a MessagePack array, then its large words: see batch.rs.
+-- KEYS[1]: the ledger. ARGV: the batch in MessagePack, then its large words: see batch.rs.
 local call, unpack, type, ledger = redis.pcall, unpack, type, KEYS[1]
-local batch = cmsgpack.unpack(ARGV[1])
+local batch = { cmsgpack.unpack(ARGV[1]) }
+batch = batch[2] and batch or batch[1]
 local previous, n, field, ttl, receipt_cap = batch[1], batch[2], batch[3], batch[4], batch[5]
 
 local state = call('hmget', ledger, 'live', 'high')
@@ -29,7 +30,7 @@ end
 
 -- A status that starts with byte 1 is a note to the client, read by reply.rs.
 local OUT_OF_MEMORY = "OOM command not allowed when used memory > 'maxmemory'."
-local EXACT = 2 ^ 53
+local EXACT, LEAST_EXACT = 2 ^ 53, -2 ^ 53
 
 -- Undoes what Lua did to an error or a large integer. An integer needs its command's first words.
 local function mend(reply, command, key, hash_field)

@@ -1,4 +1,4 @@
-//! One call's part of a batch, as elements of the batch's MessagePack array.
+//! One call's part of a batch, as MessagePack elements.
 //!
 //! - A run is one or more lone commands with the same name and number of arguments: its head, the
 //!   name, then each command's arguments. The head is 16384 for each command, plus 8192 if they

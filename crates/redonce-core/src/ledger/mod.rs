@@ -6,6 +6,7 @@
 mod batch;
 mod item;
 mod program;
+mod receipt;
 mod record;
 mod reply;
 
@@ -224,7 +225,8 @@ impl Answer {
             "ERR READONLY ",
         ];
         let Some(text) = resp::error_text(reply) else {
-            return resp::elements(reply).map_or(Self::Unclear, Self::Ran);
+            let replies = resp::elements(reply).or_else(|| receipt::replies(resp::blob(reply)?));
+            return replies.map_or(Self::Unclear, Self::Ran);
         };
         let starts = |code: &str| text.starts_with(code.as_bytes());
         // The server adds a place to any error that was raised while Lua ran.

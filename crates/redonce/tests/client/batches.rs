@@ -84,6 +84,22 @@ async fn any_mix_of_writes_and_word_lengths_answers_as_it_does_bare() {
 }
 
 #[tokio::test]
+async fn integers_of_every_width_and_statuses_share_a_batch() {
+    let (server, _relay, client) = setup(patient).await;
+    let edges =
+        (0..53).flat_map(|bits| [(1i64 << bits) - 1, 1 << bits, -(1 << bits), -(1 << bits) - 1]);
+    let call = async |(key, number): (usize, i64)| {
+        let (set, add) = (format!("SET text:{key} a"), format!("INCRBY {key} {number}"));
+        let (set, sum) = tokio::join!(query::<Value>(&client, &set), query::<Value>(&client, &add));
+        assert_eq!((set.unwrap(), sum.unwrap()), (Value::Okay, Value::Int(number)));
+    };
+
+    join_all(edges.enumerate().map(call)).await;
+
+    assert!(server.calls("incrby") == 212 && server.calls("evalsha") < 100);
+}
+
+#[tokio::test]
 async fn large_words_reach_a_script_and_an_idempotency_record_whole() {
     let (server, relay, client) = setup(patient).await;
     let [key, first, second, id] = ["k", "a", "b", "i"].map(|letter| letter.repeat(600));

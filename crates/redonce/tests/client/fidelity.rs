@@ -231,7 +231,7 @@ async fn a_server_that_refuses_all_writes_says_so_in_its_own_words() {
 #[tokio::test]
 async fn commands_on_both_sides_of_luas_argument_limit_work() {
     let (_server, _relay, mut client) = setup(patient).await;
-    for count in [7898, 7899, 7998, 20_000] {
+    for count in [3997, 3998, 7898, 7899, 7998, 20_000] {
         let members: Vec<_> = (0..count).collect();
         let add = redis::cmd("SADD").arg(count).arg(&members).take();
         assert_eq!(add.query_async::<i64>(&mut client).await.unwrap(), count);

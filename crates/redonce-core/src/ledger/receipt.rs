@@ -1,0 +1,40 @@
+//! Reads a receipt that a batch gave as its answer: one whose replies are all integers or statuses.
+
+use rmp::decode;
+
+use crate::resp::{Frames, write_header};
+
+/// How Lua's `{ ok = text }` starts.
+const STATUS: &[u8] = b"\x81\xa2ok";
+
+/// The replies in `receipt`, as the server would have written them.
+pub(super) fn replies(mut receipt: &[u8]) -> Option<Frames> {
+    let input = &mut receipt;
+    let _number = string(input)?;
+    let count = decode::read_array_len(input).ok()?;
+    let mut out = Vec::with_capacity(4 * input.len());
+    for _ in 0..count {
+        if let Some(rest) = input.strip_prefix(STATUS) {
+            *input = rest;
+            for part in [b"+", string(input)?, b"\r\n"] {
+                out.extend_from_slice(part);
+            }
+            continue;
+        }
+        let integer: i64 = decode::read_int(input).ok()?;
+        match usize::try_from(integer) {
+            Ok(count) => write_header(&mut out, b':', count),
+            Err(_) => {
+                for part in [":", itoa::Buffer::new().format(integer), "\r\n"] {
+                    out.extend_from_slice(part.as_bytes());
+                }
+            }
+        }
+    }
+    Some(Frames(out.into()))
+}
+
+fn string<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = decode::read_str_len(input).ok()?;
+    input.split_off(..length as usize)
+}
