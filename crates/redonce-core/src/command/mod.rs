@@ -14,6 +14,8 @@ pub const MAX_LUA_ARGS: usize = 7900;
 
 /// Flags under which the arguments decide the class.
 const DEPENDS_ON_ARGS: Flags = Flags::NEEDS_STORE.or(Flags::BIT_FIELDS).or(Flags::BLOCKS_OPTION);
+const MAY_BLOCK: Flags =
+    Flags::BLOCKS_LAST.or(Flags::BLOCKS_FIRST).or(Flags::BLOCKS_OPTION).or(Flags::WAITS);
 
 /// One request, borrowed from its caller. It has no `Debug`, as it may hold a password.
 #[derive(Clone)]
@@ -24,7 +26,7 @@ pub struct Command<'a> {
 
 impl<'a> Command<'a> {
     /// Looks a request up in the table.
-    #[inline]
+    #[inline(always)]
     pub fn new(args: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let args = Words::new(args.into_iter());
         Self { spec: Spec::of(&args), args }
@@ -54,6 +56,10 @@ impl<'a> Command<'a> {
         if !self.spec.has(DEPENDS_ON_ARGS) && self.args.len() <= MAX_LUA_ARGS {
             return self.spec.class;
         }
+        self.class_by_args()
+    }
+
+    fn class_by_args(&self) -> Class {
         let stores = |arg: &&[u8]| {
             arg.eq_ignore_ascii_case(b"store") || arg.eq_ignore_ascii_case(b"storedist")
         };
@@ -94,6 +100,10 @@ impl<'a> Command<'a> {
     /// How long the server may hold it. `Duration::MAX` is for ever.
     #[inline]
     pub fn blocks_for(&self) -> Option<Duration> {
+        if self.spec.has(MAY_BLOCK) { self.blocking_argument() } else { None }
+    }
+
+    fn blocking_argument(&self) -> Option<Duration> {
         let last = self.args.len().checked_sub(1)?;
         let (at, unit) = if self.spec.has(Flags::BLOCKS_LAST) {
             (last, 1.0)
@@ -101,10 +111,8 @@ impl<'a> Command<'a> {
             (1, 1.0)
         } else if self.spec.has(Flags::WAITS) {
             (last, 0.001)
-        } else if self.spec.has(Flags::BLOCKS_OPTION) {
-            (keys::stream_option(&self.args, b"block")? + 1, 0.001)
         } else {
-            return None;
+            (keys::stream_option(&self.args, b"block")? + 1, 0.001)
         };
         Some(match self.args.get(at).and_then(|arg| number::<f64>(arg)) {
             Some(0.0) => Duration::MAX,

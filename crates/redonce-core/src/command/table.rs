@@ -125,17 +125,23 @@ impl Spec {
     }
 
     /// The row for a request.
-    #[inline]
+    #[inline(always)]
     pub fn of(args: &[&[u8]]) -> &'static Spec {
         let Some(spec) = args.first().and_then(|name| TABLE.find(name)) else {
             return &UNLISTED;
         };
-        match args.get(1) {
-            Some(sub) if spec.has(Flags::CONTAINER) && sub.len() <= LONGEST_NAME => {
-                TABLE.find(&[args[0], b"|", sub].concat()).unwrap_or(spec)
-            }
-            _ => spec,
-        }
+        if spec.has(Flags::CONTAINER) { Self::of_subcommand(args).unwrap_or(spec) } else { spec }
+    }
+
+    #[cold]
+    fn of_subcommand(args: &[&[u8]]) -> Option<&'static Spec> {
+        let sub = args.get(1).filter(|sub| sub.len() <= LONGEST_NAME)?;
+        TABLE.find(&[args[0], b"|", sub].concat())
+    }
+
+    #[inline(never)]
+    fn is_named(&self, name: &[u8]) -> bool {
+        self.name.as_bytes().eq_ignore_ascii_case(name)
     }
 
     fn parse(line: &'static str) -> Option<Self> {
@@ -203,16 +209,14 @@ fn bucket(start: u64) -> usize {
 }
 
 impl Table {
-    #[inline]
+    #[inline(always)]
     fn find(&self, name: &[u8]) -> Option<&Spec> {
         let start = start(name);
         let mut at = bucket(start);
         loop {
             let (known, index) = self.buckets[at];
             let row = self.rows.get(usize::from(index))?;
-            if known == start
-                && (name.len() <= START || row.name.as_bytes().eq_ignore_ascii_case(name))
-            {
+            if known == start && (name.len() <= START || row.is_named(name)) {
                 return Some(row);
             }
             at = (at + 1) % BUCKETS;

@@ -13,17 +13,22 @@ pub(super) enum Words<'a> {
 }
 
 impl<'a> Words<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(mut words: impl Iterator<Item = &'a [u8]>) -> Self {
         let (mut few, mut count) = ([&[][..]; FEW], 0);
         while let Some(word) = words.next() {
             if count == FEW {
-                return Self::Many(few.into_iter().chain([word]).chain(words).collect());
+                return Self::many(few, word, words);
             }
             few[count] = word;
             count += 1;
         }
         Self::Few(few, count as u8)
+    }
+
+    #[inline(never)]
+    fn many(few: [&'a [u8]; FEW], next: &'a [u8], rest: impl Iterator<Item = &'a [u8]>) -> Self {
+        Self::Many(few.into_iter().chain([next]).chain(rest).collect())
     }
 }
 

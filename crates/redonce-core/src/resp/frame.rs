@@ -47,8 +47,8 @@ pub(super) fn line_feed(bytes: &[u8]) -> Option<usize> {
 
 /// Reads the usual first line, a type byte and up to nine digits, in one pass: its number, and
 /// its length with the CRLF.
-#[inline]
-pub(super) fn short_line(input: &[u8]) -> Option<(u32, usize)> {
+#[inline(always)]
+pub fn short_line(input: &[u8]) -> Option<(u32, usize)> {
     let mut number = u32::from(input.get(1)?.checked_sub(b'0').filter(|&digit| digit < 10)?);
     let mut at = 2;
     loop {
@@ -62,7 +62,7 @@ pub(super) fn short_line(input: &[u8]) -> Option<(u32, usize)> {
 }
 
 /// The length of the usual reply, a string, a count or `OK`, if all of it is there.
-#[inline]
+#[inline(always)]
 pub(super) fn short_frame(input: &[u8]) -> Option<usize> {
     match input.first()? {
         b'$' => {

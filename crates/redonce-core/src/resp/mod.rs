@@ -3,7 +3,7 @@
 mod frame;
 mod scanner;
 
-pub use frame::{Frames, Header, blob, elements, error_text, header, integer, words};
+pub use frame::{Frames, Header, blob, elements, error_text, header, integer, short_line, words};
 pub use scanner::{Limits, ProtocolError, Scanner};
 
 /// Appends a line such as `*3\r\n`.
@@ -33,8 +33,23 @@ pub fn write_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
 /// Appends a request.
 #[inline]
 pub fn write_command(out: &mut Vec<u8>, args: &[&[u8]]) {
-    write_header(out, b'*', args.len());
+    let Ok(count @ ..10) = u8::try_from(args.len()) else {
+        write_header(out, b'*', args.len());
+        return args.iter().for_each(|arg| write_bulk(out, arg));
+    };
+    // Each CRLF goes with the line after it, which makes two appends for a short word.
+    out.extend_from_slice(&[b'*', b'0' + count]);
     for arg in args {
-        write_bulk(out, arg);
+        match arg.len() {
+            short @ ..10 => {
+                out.extend_from_slice(&[b'\r', b'\n', b'$', b'0' + short as u8, b'\r', b'\n'])
+            }
+            length => {
+                out.extend_from_slice(b"\r\n");
+                write_header(out, b'$', length);
+            }
+        }
+        out.extend_from_slice(arg);
     }
+    out.extend_from_slice(b"\r\n");
 }

@@ -74,12 +74,13 @@ impl Scanner {
     /// each call must pass the same bytes, with or without more behind them.
     #[inline]
     pub fn scan(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
-        if self.searched == 0
-            && let Some(end) = short_frame(input).filter(|&end| end <= self.limits.size)
-        {
-            return Ok(Some(end));
-        }
-        self.resume(input)
+        self.scan_short(input).map_or_else(|| self.resume(input), |end| Ok(Some(end)))
+    }
+
+    /// The same for a whole string, count or `OK`. Anything else is left to [`scan`](Self::scan).
+    #[inline(always)]
+    pub fn scan_short(&self, input: &[u8]) -> Option<usize> {
+        short_frame(input).filter(|&end| self.searched == 0 && end <= self.limits.size)
     }
 
     fn resume(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {

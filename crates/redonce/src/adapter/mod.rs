@@ -125,7 +125,7 @@ impl ConnectionLike for Dedicated {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn command(cmd: &Cmd) -> Command<'_> {
     Command::new(cmd.args_iter().map(|arg| if let Arg::Simple(bytes) = arg { bytes } else { &[] }))
 }

@@ -6,10 +6,20 @@ use redonce_core::resp::{self, Header};
 /// Converts a whole frame, whose nesting the scanner has bounded.
 #[inline]
 pub(crate) fn value(frame: &[u8]) -> RedisResult<Value> {
-    match (frame.first(), resp::blob(frame)) {
-        (Some(b'$'), Some(string)) => Ok(Value::BulkString(string.into())),
-        _ => common(&mut &*frame).map_or_else(|| redis::parse_redis_value(frame), Ok),
+    match (frame.first(), resp::short_line(frame)) {
+        (Some(b'$'), Some((length, line)))
+            if let Some(string) = frame.get(line..line + length as usize) =>
+        {
+            Ok(Value::BulkString(string.into()))
+        }
+        (Some(b':'), Some((count, _))) => Ok(Value::Int(count.into())),
+        _ => any(frame),
     }
+}
+
+#[inline(never)]
+fn any(frame: &[u8]) -> RedisResult<Value> {
+    common(&mut &*frame).map_or_else(|| redis::parse_redis_value(frame), Ok)
 }
 
 /// The error that an error frame stands for.

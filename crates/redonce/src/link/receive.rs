@@ -14,7 +14,7 @@ use redonce_core::{
 use super::{
     Miss,
     table::Ticket,
-    wire::{Cargo, End, Outbox, Phase, Wire},
+    wire::{Cargo, End, Flight, Outbox, Phase, Wire},
 };
 use crate::{
     Cause,
@@ -35,6 +35,16 @@ impl Wire {
         outbox: &mut Outbox,
     ) -> Result<bool, End> {
         while outbox.results.len() < limit {
+            // Most replies are of this kind, and need none of the checks below.
+            if let Some(&Flight { cargo: Cargo::Call(ticket, 1), .. }) = self.flights.front()
+                && self.partial.is_empty()
+                && let Some(frame) = self.conn.short_frame()
+            {
+                self.flights.pop_front();
+                self.served = true;
+                outbox.results.push((ticket, Ok(frame)));
+                continue;
+            }
             let Poll::Ready(frame) = self.conn.poll_frame(cx) else { return Ok(false) };
             let frame = frame.map_err(End::broken)?;
             if frame.starts_with(b">") {
@@ -49,7 +59,7 @@ impl Wire {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(never)]
     fn accept(&mut self, frame: Bytes, site: &Site, outbox: &mut Outbox) -> Result<(), End> {
         let Some(flight) = self.flights.front_mut() else {
             return Err(End::Broken(Fault::new(Cause::ConnectionLost, "a reply to no request")));

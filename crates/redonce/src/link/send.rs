@@ -51,6 +51,26 @@ impl Draft {
     }
 }
 
+/// When the attempts of one slice time out. They mostly share a timeout, so the last sum is kept.
+struct Expiry {
+    now: Instant,
+    last: (Duration, Instant),
+}
+
+impl Expiry {
+    fn new(now: Instant) -> Self {
+        Self { now, last: (Duration::ZERO, now) }
+    }
+
+    #[inline]
+    fn after(&mut self, timeout: Duration) -> Instant {
+        if self.last.0 != timeout {
+            self.last = (timeout, clock::after(self.now, timeout));
+        }
+        self.last.1
+    }
+}
+
 impl Wire {
     /// Fills the connection's empty buffer. What it takes counts as sent from here on.
     pub(super) fn fill(
@@ -69,7 +89,7 @@ impl Wire {
             table.requeue(&mut self.reissue);
             self.delete_ledger(site, now);
         }
-        let (mut taken, mut bytes) = (0, 0);
+        let (mut taken, mut bytes, mut expiry) = (0, 0, Expiry::new(now));
         while taken < SLICE && bytes < SLICE_BYTES {
             let Some((ticket, slot)) = table.front() else { break };
             let batching = !draft.tickets.is_empty();
@@ -94,13 +114,16 @@ impl Wire {
                 }
                 Kind::Read if batching => draft.behind.push(ticket),
                 _ if batching => break,
-                _ => self.send_bare(ticket, slot, site, now),
+                _ => self.send_bare(ticket, slot, site, &mut expiry),
             }
             slot.stage = Stage::Sent;
             // The server runs bare commands much faster, so more of them make a slice.
-            let per_step = if matches!(slot.job.kind, Kind::Protected(_)) { 1 } else { 3 };
-            taken =
-                if alone { SLICE } else { taken + (slot.job.weight as usize).div_ceil(per_step) };
+            let weight = slot.job.weight as usize;
+            taken += match slot.job.kind {
+                _ if alone => SLICE,
+                Kind::Protected(_) => weight,
+                _ => weight.div_ceil(3),
+            };
             bytes += slot.request.len();
             table.pop_front();
         }
@@ -111,13 +134,13 @@ impl Wire {
             let id = ledger.write_batch(&mut self.conn.out, program, &mut draft.batch, now);
             self.launch(
                 Cargo::Batch(id, draft.tickets.drain(..).collect()),
-                clock::after(now, timeout),
+                expiry.after(timeout),
                 self.conn.queued(),
             );
         }
         for ticket in draft.behind.drain(..) {
             if let Some(slot) = table.waiting(ticket) {
-                self.send_bare(ticket, slot, site, now);
+                self.send_bare(ticket, slot, site, &mut expiry);
             }
         }
     }
@@ -135,10 +158,10 @@ impl Wire {
         self.conn.is_flushed() && table.front().is_some_and(goes)
     }
 
-    #[inline]
-    fn send_bare(&mut self, ticket: Ticket, slot: &Slot, site: &Site, now: Instant) {
+    #[inline(always)]
+    fn send_bare(&mut self, ticket: Ticket, slot: &Slot, site: &Site, expiry: &mut Expiry) {
         if slot.job.asking {
-            self.chore(&[b"ASKING"], site, now);
+            self.chore(&[b"ASKING"], site, expiry.now);
         }
         // A batch sent to a ledger that is gone would be Unknown if its refusal were lost.
         if let (true, Some((_, phase @ Phase::Live))) = (slot.job.flushes, &mut self.ledger) {
@@ -147,11 +170,7 @@ impl Wire {
         let start = self.conn.queued();
         self.conn.out.extend_from_slice(&slot.request);
         let runs_from = if slot.replies == 1 { self.conn.queued() } else { start + 1 };
-        self.launch(
-            Cargo::Call(ticket, slot.replies),
-            clock::after(now, slot.job.timeout),
-            runs_from,
-        );
+        self.launch(Cargo::Call(ticket, slot.replies), expiry.after(slot.job.timeout), runs_from);
     }
 
     /// Whether a batch can be sent now. Where there is no ledger, it opens one.
@@ -188,6 +207,7 @@ impl Wire {
         self.launch_own(Cargo::Chore, site, now);
     }
 
+    #[cold]
     fn chore(&mut self, args: &[&[u8]], site: &Site, now: Instant) {
         resp::write_command(&mut self.conn.out, args);
         self.launch_own(Cargo::Chore, site, now);

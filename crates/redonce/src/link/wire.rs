@@ -121,7 +121,7 @@ impl Wire {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn launch(&mut self, cargo: Cargo, expires: Instant, runs_from: u64) {
         if self.next_expiry.is_none_or(|next| expires < next) {
             self.next_expiry = Some(expires);

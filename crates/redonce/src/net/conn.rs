@@ -97,8 +97,14 @@ impl Conn {
         Poll::Ready(Ok(()))
     }
 
+    /// The next frame, if it is a string, a count or `OK` that has been read already.
+    #[inline(always)]
+    pub(crate) fn short_frame(&mut self) -> Option<Bytes> {
+        let end = self.scanner.scan_short(&self.input).filter(|&end| end <= KEPT_CAPACITY)?;
+        Some(self.input.split_to(end).freeze())
+    }
+
     /// The next frame, pushes included.
-    #[inline]
     pub(crate) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         loop {
             if let Some(frame) = self.scanner.take(&mut self.input).map_err(io::Error::other)? {

@@ -41,13 +41,17 @@ impl Latency {
         }
         self.calls += 1;
         self.slow += u64::from(took >= self.slow_from);
-        if now < *self.window_end.get_or_insert_with(|| now + self.window) {
-            return None;
-        }
+        if self.window_end.is_some_and(|end| now < end) { None } else { self.end_window(now) }
+    }
+
+    #[cold]
+    fn end_window(&mut self, now: Instant) -> Option<bool> {
+        // The first call only starts one.
+        self.window_end.replace(now + self.window)?;
         let was_high = self.bad_windows >= WINDOWS;
         self.bad_windows =
             if self.slow * 10 >= self.calls { (self.bad_windows + 1).min(WINDOWS) } else { 0 };
-        (self.calls, self.slow, self.window_end) = (0, 0, Some(now + self.window));
+        (self.calls, self.slow) = (0, 0);
         Some(self.bad_windows >= WINDOWS).filter(|&high| high != was_high)
     }
 

@@ -210,7 +210,12 @@ impl Observer {
     pub(crate) fn returned(&self, started: Instant, now: Instant, blocking: bool) {
         let took = now.saturating_duration_since(started);
         self.duration.record(took);
-        let Some(high) = self.latency.lock().record(took, blocking, now) else { return };
+        let change = self.latency.lock().record(took, blocking, now);
+        change.inspect(|&high| self.latency_changed(high));
+    }
+
+    #[cold]
+    fn latency_changed(&self, high: bool) {
         if high {
             self.latency_alerts.add(1);
             tracing::warn!(pool = &*self.pool, "Redis latency stays high; timeouts may follow");
