@@ -105,7 +105,7 @@ impl<'a> Call<'a> {
         }
         for command in commands.iter().filter(|command| command.spec().name == "eval") {
             let Some(&source) = command.args().get(1) else { continue };
-            if self.pool.scripts.get(&ledger::sha(source)).is_some() {
+            if self.pool.scripts.by_source(source).is_some() {
                 continue;
             }
             // The server must vouch that it compiles. If it does not, the bare `EVAL` will say why.
@@ -133,9 +133,9 @@ impl<'a> Call<'a> {
             (Class::Script, &[_, named, ..]) if command.script_args().is_some() => {
                 let by_sha = command.spec().name == "evalsha";
                 let known = if by_sha {
-                    self.pool.scripts.get(named)
+                    self.pool.scripts.by_sha(named)
                 } else {
-                    self.pool.scripts.get(&ledger::sha(named))
+                    self.pool.scripts.by_source(named)
                 };
                 match known {
                     Some(Script::Wrapped(program)) => Fit::Script(program),
@@ -222,13 +222,13 @@ impl<'a> Call<'a> {
         }
         let (scripts, args) = (&self.pool.scripts, &command.args()[2..]);
         let Some(found) = resp::elements(&reply) else {
-            args.iter().for_each(|source| drop(scripts.learn(source)));
+            args.iter().for_each(|source| scripts.learn(source));
             return reply;
         };
         let mut masked = Vec::new();
         write_header(&mut masked, b'*', args.len());
         for (sha, found) in args.iter().zip(found) {
-            let unseen = self.learns_scripts() && scripts.get(sha).is_none();
+            let unseen = self.learns_scripts() && scripts.by_sha(sha).is_none();
             masked.extend_from_slice(if unseen { b":0\r\n" } else { &found });
         }
         masked.into()
