@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 
+const NIL: &[u8] = b"$-1\r\n";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
     Line,
@@ -61,12 +63,14 @@ pub fn short_line(input: &[u8]) -> Option<(u32, usize)> {
     }
 }
 
-/// The length of the usual reply, a string, a count or `OK`, if all of it is there.
+/// The length of the usual reply, a string, a nil, a count or `OK`, if all of it is there.
 #[inline(always)]
 pub(super) fn short_frame(input: &[u8]) -> Option<usize> {
     match input.first()? {
         b'$' => {
-            let (length, line) = short_line(input)?;
+            let Some((length, line)) = short_line(input) else {
+                return input.starts_with(NIL).then_some(NIL.len());
+            };
             let end = line + length as usize;
             (input.get(end..end + 2)? == b"\r\n").then_some(end + 2)
         }
@@ -89,14 +93,14 @@ pub struct Header<'a> {
     /// Everything after the CRLF.
     pub rest: &'a [u8],
     /// The text's number, where it was read along with the line.
-    short: Option<u32>,
+    short: Option<i64>,
 }
 
 impl Header<'_> {
     /// The text as a number.
     #[inline]
     pub fn number(&self) -> Option<i64> {
-        self.short.map_or_else(|| parse_integer(self.text), |number| Some(number.into()))
+        self.short.or_else(|| parse_integer(self.text))
     }
 
     /// The text as a length. A nil has none.
@@ -119,7 +123,11 @@ impl Header<'_> {
 /// Reads the first line of `input`.
 #[inline]
 pub fn header(input: &[u8]) -> Option<Header<'_>> {
-    let Some((number, length)) = short_line(input) else { return other_header(input) };
+    let (number, length) = match short_line(input) {
+        Some((number, length)) => (number.into(), length),
+        None if input.starts_with(NIL) => (-1, NIL.len()),
+        None => return other_header(input),
+    };
     let (line, rest) = input.split_at(length);
     Some(Header { kind: line[0], text: &line[1..length - 2], rest, short: Some(number) })
 }

@@ -77,7 +77,7 @@ impl Scanner {
         self.scan_short(input).map_or_else(|| self.resume(input), |end| Ok(Some(end)))
     }
 
-    /// The same for a whole string, count or `OK`. Anything else is left to [`scan`](Self::scan).
+    /// The same for a whole string, nil, count or `OK`. Anything else is left to [`scan`](Self::scan).
     #[inline(always)]
     pub fn scan_short(&self, input: &[u8]) -> Option<usize> {
         short_frame(input).filter(|&end| self.searched == 0 && end <= self.limits.size)
@@ -91,19 +91,19 @@ impl Scanner {
                     Some(b"\r\n") => (self.at, self.blob_end) = (end, None),
                     Some(_) => return Err(ProtocolError::BadEnding),
                 }
+            } else if let Some(length) = self.untouched(input).and_then(short_frame) {
+                self.step(length)?;
             } else {
                 let Some(&kind) = input.get(self.at) else { return Ok(None) };
                 let shape = shape(kind).ok_or(ProtocolError::UnknownType(kind))?;
-                let short = (self.searched <= self.at).then(|| short_line(&input[self.at..]));
-                let length = if let Some((number, line)) = short.flatten() {
-                    self.at += line;
-                    self.searched = self.at;
-                    self.fits(self.at)?;
-                    Some(number as usize)
-                } else {
-                    let Some(line) = self.line(input)? else { return Ok(None) };
-                    length(kind, shape, line)?
-                };
+                let length =
+                    if let Some((number, line)) = self.untouched(input).and_then(short_line) {
+                        self.step(line)?;
+                        Some(number as usize)
+                    } else {
+                        let Some(line) = self.line(input)? else { return Ok(None) };
+                        length(kind, shape, line)?
+                    };
                 if let Some(length) = length
                     && self.begin(shape, length)?
                 {
@@ -115,6 +115,19 @@ impl Scanner {
                 return Ok(Some(std::mem::take(&mut self.at)));
             }
         }
+    }
+
+    /// The input from the current element on, unless the search for its line's end has begun.
+    #[inline]
+    fn untouched<'a>(&self, input: &'a [u8]) -> Option<&'a [u8]> {
+        input.get(self.at..).filter(|_| self.searched <= self.at)
+    }
+
+    #[inline]
+    fn step(&mut self, length: usize) -> Result<(), ProtocolError> {
+        self.at += length;
+        self.searched = self.at;
+        self.fits(self.at)
     }
 
     /// Steps over the current line, and gives what stands between its type byte and its CRLF.

@@ -151,8 +151,9 @@ fn strings(reply: &Bytes) -> [Option<Bytes>; 2] {
         .filter(|header| header.kind == b'*')
         .map_or(&[][..], |header| header.rest);
     [(); 2].map(|()| {
-        let (header, string) = (resp::header(rest)?, resp::blob(rest));
-        rest = header.rest.get(header.extent()?.0..)?;
-        Some(reply.slice_ref(string?))
+        let header = resp::header(rest)?;
+        let (string, after) = header.rest.split_at_checked(header.extent()?.0)?;
+        rest = after;
+        Some(reply.slice_ref(string.strip_suffix(b"\r\n")?))
     })
 }

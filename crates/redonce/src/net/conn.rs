@@ -97,7 +97,7 @@ impl Conn {
         Poll::Ready(Ok(()))
     }
 
-    /// The next frame, if it is a string, a count or `OK` that has been read already.
+    /// The next frame, if it is a string, a nil, a count or `OK` that has been read already.
     #[inline(always)]
     pub(crate) fn short_frame(&mut self) -> Option<Bytes> {
         let end = self.scanner.scan_short(&self.input).filter(|&end| end <= KEPT_CAPACITY)?;
