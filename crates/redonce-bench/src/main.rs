@@ -4,6 +4,7 @@
 mod cache;
 mod clients;
 mod cluster;
+mod host;
 mod measure;
 mod peer;
 mod proxy;

@@ -12,7 +12,7 @@ use cpu_time::ProcessTime;
 use redonce_testkit::Server;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::Args;
+use crate::{Args, host::Turn};
 
 /// Reading the clock for every call would be a cost of its own.
 const TIME_ONE_IN: u64 = 17;
@@ -126,10 +126,12 @@ impl Results {
 /// Gives the contenders their turns, starting each round with another, and prints a table.
 pub(crate) fn compare(args: &Args, title: &str, contenders: &[Contender<'_>]) -> Results {
     contenders.iter().for_each(|contender| _ = (contender.turn)(args.turn() / 4));
-    let mut rounds = vec![Vec::new(); contenders.len()];
+    let (mut rounds, mut disturbed) = (vec![Vec::new(); contenders.len()], 0);
     for round in 0..args.rounds as usize {
         for at in (0..contenders.len()).map(|step| (round + step) % contenders.len()) {
-            rounds[at].push((contenders[at].turn)(args.turn()));
+            let turn = Turn::take(|| (contenders[at].turn)(args.turn()));
+            disturbed += usize::from(turn.is_disturbed());
+            rounds[at].push(turn.result);
         }
     }
     println!(
@@ -160,6 +162,10 @@ pub(crate) fn compare(args: &Args, title: &str, contenders: &[Contender<'_>]) ->
     };
     let results = Results(contenders.iter().zip(rounds).map(summarize).collect());
     println!();
+    if disturbed > 0 {
+        let turns = args.rounds as usize * contenders.len();
+        println!("- the host took processor time away in {disturbed} of these {turns} turns");
+    }
     results
 }
 
