@@ -106,6 +106,11 @@ impl Pass<'_> {
     /// Reports that the other side answered.
     #[inline]
     pub fn success(mut self) {
+        self.succeed();
+    }
+
+    #[inline]
+    pub(crate) fn succeed(&mut self) {
         let admission = std::mem::take(&mut self.admission);
         if !self.breaker.calm.load(Relaxed) {
             let now = clock::now();

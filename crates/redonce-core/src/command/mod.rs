@@ -29,7 +29,8 @@ impl<'a> Command<'a> {
     #[inline(always)]
     pub fn new(args: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let args = Words::new(args.into_iter());
-        Self { spec: Spec::of(&args), args }
+        let (name, second) = args.head();
+        Self { spec: Spec::named(name, second), args }
     }
 
     /// Its words, the name first.

@@ -125,18 +125,24 @@ impl Spec {
     }
 
     /// The row for a request.
-    #[inline(always)]
     pub fn of(args: &[&[u8]]) -> &'static Spec {
-        let Some(spec) = args.first().and_then(|name| TABLE.find(name)) else {
-            return &UNLISTED;
-        };
-        if spec.has(Flags::CONTAINER) { Self::of_subcommand(args).unwrap_or(spec) } else { spec }
+        let word = |at| args.get(at).copied().unwrap_or_default();
+        Self::named(word(0), word(1))
+    }
+
+    #[inline(always)]
+    pub(super) fn named(name: &[u8], second: &[u8]) -> &'static Spec {
+        let spec = TABLE.find(name).unwrap_or(&UNLISTED);
+        if spec.has(Flags::CONTAINER) {
+            Self::of_subcommand(name, second).unwrap_or(spec)
+        } else {
+            spec
+        }
     }
 
     #[cold]
-    fn of_subcommand(args: &[&[u8]]) -> Option<&'static Spec> {
-        let sub = args.get(1).filter(|sub| sub.len() <= LONGEST_NAME)?;
-        TABLE.find(&[args[0], b"|", sub].concat())
+    fn of_subcommand(name: &[u8], sub: &[u8]) -> Option<&'static Spec> {
+        (sub.len() <= LONGEST_NAME).then(|| TABLE.find(&[name, b"|", sub].concat()))?
     }
 
     #[inline(never)]

@@ -2,34 +2,37 @@
 
 use std::ops::Deref;
 
-const FEW: usize = 5;
-
 /// Not a `SmallVec`, which is invariant in its lifetime: commands from different borrows could
 /// not share a slice.
 #[derive(Clone)]
-pub(super) enum Words<'a> {
-    Few([&'a [u8]; FEW], u8),
-    Many(Vec<&'a [u8]>),
+pub(super) struct Words<'a> {
+    count: usize,
+    first: [&'a [u8]; 5],
+    /// Empty, unless there are more words than `first` holds.
+    all: Box<[&'a [u8]]>,
 }
 
 impl<'a> Words<'a> {
+    /// Without a loop, so that the words stay in registers until they reach their place.
     #[inline(always)]
-    pub(super) fn new(mut words: impl Iterator<Item = &'a [u8]>) -> Self {
-        let (mut few, mut count) = ([&[][..]; FEW], 0);
-        while let Some(word) = words.next() {
-            if count == FEW {
-                return Self::many(few, word, words);
-            }
-            few[count] = word;
-            count += 1;
-        }
-        Self::Few(few, count as u8)
+    pub(super) fn new(words: impl Iterator<Item = &'a [u8]>) -> Self {
+        let (mut words, mut count) = (words.fuse(), 0);
+        let mut next = || words.next().inspect(|_| count += 1).unwrap_or_default();
+        let first = [next(), next(), next(), next(), next()];
+        let all = words.next().map(|next| gather(first, next, words)).unwrap_or_default();
+        Self { count: count.max(all.len()), first, all }
     }
 
-    #[inline(never)]
-    fn many(few: [&'a [u8]; FEW], next: &'a [u8], rest: impl Iterator<Item = &'a [u8]>) -> Self {
-        Self::Many(few.into_iter().chain([next]).chain(rest).collect())
+    /// The first two words. A missing one is empty.
+    #[inline(always)]
+    pub(super) fn head(&self) -> (&'a [u8], &'a [u8]) {
+        (self.first[0], self.first[1])
     }
+}
+
+#[inline(never)]
+fn gather<T>(first: [T; 5], next: T, rest: impl Iterator<Item = T>) -> Box<[T]> {
+    first.into_iter().chain([next]).chain(rest).collect()
 }
 
 impl<'a> Deref for Words<'a> {
@@ -37,9 +40,6 @@ impl<'a> Deref for Words<'a> {
 
     #[inline]
     fn deref(&self) -> &Self::Target {
-        match self {
-            Self::Few(words, count) => &words[..usize::from(*count)],
-            Self::Many(words) => words,
-        }
+        self.first.get(..self.count).unwrap_or(&self.all)
     }
 }

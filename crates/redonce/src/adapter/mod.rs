@@ -26,7 +26,17 @@ impl ConnectionLike for Client {
         if cmd.in_scan_mode() {
             return Box::pin(async move { self.req_packed_command(&plain(cmd)).await });
         }
-        Box::pin(async move { value(&self.call().command(|| command(cmd)).await?) })
+        Box::pin(async move {
+            value(
+                &self
+                    .call()
+                    .command(
+                        #[inline(always)]
+                        || command(cmd),
+                    )
+                    .await?,
+            )
+        })
     }
 
     fn req_packed_commands<'a>(

@@ -19,7 +19,7 @@ use super::Call;
 use crate::{
     Cause, Pass, clock,
     error::{Fault, is_transient},
-    link::{Attempt, Job, Kind, Miss, own_waker},
+    link::{Attempt, Ending, Job, Kind, Miss, Payload, own_waker},
     pool::{Node, Permit},
     route::{self, is_redirect},
 };
@@ -101,14 +101,14 @@ impl<'a> Request<'a> {
     }
 }
 
-/// An attempt that is under way, with what it holds meanwhile.
-pub(super) struct Launched<'a> {
+/// An attempt that may go ahead, with what it holds meanwhile.
+pub(super) struct Admitted<'a> {
     attempt: Attempt<'a>,
-    pass: Option<Pass<'a>>,
+    pass: Pass<'a>,
     _permit: Permit<'a>,
 }
 
-impl Launched<'_> {
+impl Admitted<'_> {
     /// See [`Attempt::answered_at`].
     #[inline]
     pub(super) fn answered_at(&self) -> Instant {
@@ -116,15 +116,15 @@ impl Launched<'_> {
     }
 }
 
-impl Future for Launched<'_> {
-    type Output = Result<Bytes, Miss>;
+impl Future for Admitted<'_> {
+    type Output = Ending;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(Pin::new(&mut self.attempt).poll(cx));
         // Failures are reported by the link, once for each connection.
-        if let (Ok(_) | Err(Miss::Refused(_)), Some(pass)) = (&result, self.pass.take()) {
-            pass.success();
+        if result.as_ref().err().is_none_or(|miss| matches!(**miss, Miss::Refused(_))) {
+            self.pass.succeed();
         }
         Poll::Ready(result)
     }
@@ -155,31 +155,41 @@ impl Call<'_> {
                 permit.map_err(|cause| Miss::ended(cause, None))?
             }
         };
-        let launched = self.launch(node, request, permit, clock::now(), own_waker().await)?;
-        launched.await
+        let mut admitted = self.admit(node, permit, clock::now())?;
+        self.launch(&mut admitted, node, request, own_waker().await)?;
+        admitted.await.map_err(|miss| *miss)
     }
 
-    /// Asks the breaker, and hands the request to the link.
-    #[inline]
-    pub(super) fn launch<'n>(
+    /// Asks the deadline and the breaker.
+    #[inline(always)]
+    pub(super) fn admit<'n>(
         &self,
         node: &'n Node,
-        request: Request<'_>,
         permit: Permit<'n>,
         now: Instant,
-        waker: Waker,
-    ) -> Result<Launched<'n>, Miss> {
+    ) -> Result<Admitted<'n>, Miss> {
         if now >= self.deadline {
             return Err(Miss::ended(Cause::Deadline, None));
         }
         let Some(pass) = node.site.breaker.admit_at(now) else {
             return Err(Miss::ended(Cause::BreakerOpen, None));
         };
+        Ok(Admitted { attempt: Attempt::new(&node.link), pass, _permit: permit })
+    }
+
+    /// Hands the request to the link.
+    #[inline(always)]
+    pub(super) fn launch(
+        &self,
+        admitted: &mut Admitted<'_>,
+        node: &Node,
+        request: Request<'_>,
+        waker: Waker,
+    ) -> Result<(), Miss> {
         let kind = match request.way {
             Way::Read => Kind::Read,
             Way::Bare | Way::Blocking(_) => Kind::Bare,
-            Way::Lone => Kind::Protected(None),
-            Way::Group(program, _) => Kind::Protected(Some(program.clone())),
+            Way::Lone | Way::Group(..) => Kind::Protected,
         };
         let empties = |command: &Command<'_>| {
             matches!(command.spec().name, "flushall" | "flushdb" | "swapdb")
@@ -193,8 +203,12 @@ impl Call<'_> {
             timeout: self.options.timeout,
             deadline: self.deadline,
         };
-        let attempt = node.link.submit(job, waker, |out| request.encode(out, node))?;
-        Ok(Launched { attempt, pass: Some(pass), _permit: permit })
+        admitted.attempt.submit(job, waker, |payload: &mut Payload| {
+            payload.replies = request.encode(&mut payload.bytes, node);
+            if let Way::Group(program, _) = request.way {
+                payload.program = Some(program.clone());
+            }
+        })
     }
 
     /// An attempt in whichever way the request needs.

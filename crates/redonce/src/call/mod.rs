@@ -91,29 +91,31 @@ impl<'a> Call<'a> {
             if tracing::span_enabled!(tracing::Level::DEBUG) {
                 break 'direct;
             }
-            let (node, way, spec);
-            let mut launched = {
-                let waker = own_waker().await;
-                let commands = [command()];
-                let Some(direct) = self.direct(&commands[0]) else { break 'direct };
-                ((node, way), spec) = (direct, commands[0].spec());
-                let permit = attempt::permits(&node, &commands)
+            let (node, way, spec, mut admitted);
+            {
+                let (waker, command) = (own_waker().await, command());
+                let Some(direct) = self.direct(&command) else { break 'direct };
+                ((node, way), spec) = (direct, command.spec());
+                let commands = std::slice::from_ref(&command);
+                let permit = attempt::permits(&node, commands)
                     .and_then(|permits| node.gate.try_enter(permits));
-                let Some(permit) = permit else { break 'direct };
-                let Ok(launched) =
-                    self.launch(&node, Request::new(&commands, &way), permit, self.started, waker)
-                else {
-                    break 'direct;
+                admitted = match permit.map(|permit| self.admit(&node, permit, self.started)) {
+                    Some(Ok(admitted)) => admitted,
+                    _ => break 'direct,
                 };
-                launched
-            };
+                if self.launch(&mut admitted, &node, Request::new(commands, &way), waker).is_err() {
+                    break 'direct;
+                }
+            }
             self.attempts = 1;
-            match (&mut launched).await {
+            match (&mut admitted).await {
                 Ok(frame) if is_final(spec, &way, &frame) => {
-                    self.pool.env.observer.returned(self.started, launched.answered_at(), false);
+                    self.pool.env.observer.returned(self.started, admitted.answered_at(), false);
                     return Ok(frame);
                 }
-                result => tried = Some(Box::new((Arc::clone(&node), way, result))),
+                result => {
+                    tried = Some(Box::new((Arc::clone(&node), way, result.map_err(|miss| *miss))))
+                }
             }
         }
         self.command_in_full(command(), tried).await

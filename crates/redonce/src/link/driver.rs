@@ -323,7 +323,7 @@ impl Outbox {
         }
         if let Some(miss) = self.no_ledger.take() {
             table.sweep(&mut self.wakers, |slot| {
-                matches!((&slot.stage, &slot.job.kind), (Stage::Queued, Kind::Protected(_)))
+                matches!((&slot.stage, &slot.job.kind), (Stage::Queued, Kind::Protected))
                     .then(|| miss.clone())
             });
         }

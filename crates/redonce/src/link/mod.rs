@@ -20,10 +20,9 @@ use std::{
     time::Instant,
 };
 
-use bytes::Bytes;
 pub(crate) use miss::{Miss, Price};
 use parking_lot::Mutex;
-pub(crate) use table::{Job, Kind};
+pub(crate) use table::{Ending, Job, Kind, Payload};
 use table::{Table, Ticket};
 
 use crate::{Cause, pool::Site};
@@ -61,29 +60,6 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(site: Arc<Site>) -> Arc<Self> {
         Arc::new(Self { site, state: Mutex::default() })
-    }
-
-    /// Queues one attempt for the task of `waker`. `encode` appends the request, and returns how
-    /// many replies it gets.
-    #[inline]
-    pub(crate) fn submit(
-        self: &Arc<Self>,
-        job: Job,
-        waker: Waker,
-        encode: impl FnOnce(&mut Vec<u8>) -> usize,
-    ) -> Result<Attempt<'_>, Miss> {
-        let mut state = self.state.lock();
-        if state.life == Life::Aborted {
-            return Err(Miss::ended(Cause::Closed, None));
-        }
-        let ticket = Some(state.table.insert(job, waker, encode));
-        let (driver, driven) = (state.driver.take(), std::mem::replace(&mut state.driven, true));
-        drop(state);
-        driver.into_iter().for_each(Waker::wake);
-        if !driven {
-            self.start_driver();
-        }
-        Ok(Attempt { link: self, ticket, polled: false, answered_at: None })
     }
 
     #[cold]
@@ -126,18 +102,47 @@ pub(crate) fn own_waker() -> impl Future<Output = Waker> {
     poll_fn(|cx| Poll::Ready(cx.waker().clone()))
 }
 
-/// The reply to an attempt; several come back to back. Await it at once, in the task that
-/// submitted it. It frees its slot when dropped, so a cancelled attempt is never sent afterwards.
+/// The reply to an attempt; several come back to back. Submit it, then await it at once, in the
+/// same task. It frees its slot when dropped, so a cancelled attempt is never sent afterwards.
 pub(crate) struct Attempt<'a> {
-    link: &'a Link,
+    link: &'a Arc<Link>,
     ticket: Option<Ticket>,
     polled: bool,
     /// When the driver handed the reply over, which spares the caller a look at the clock.
     pub(crate) answered_at: Option<Instant>,
 }
 
+impl<'a> Attempt<'a> {
+    #[inline]
+    pub(crate) fn new(link: &'a Arc<Link>) -> Self {
+        Self { link, ticket: None, polled: false, answered_at: None }
+    }
+
+    /// Queues it for the task of `waker`, with the payload that `encode` fills.
+    #[inline(always)]
+    pub(crate) fn submit(
+        &mut self,
+        job: Job,
+        waker: Waker,
+        encode: impl FnOnce(&mut Payload),
+    ) -> Result<(), Miss> {
+        let mut state = self.link.state.lock();
+        if state.life == Life::Aborted {
+            return Err(Miss::ended(Cause::Closed, None));
+        }
+        self.ticket = Some(state.table.insert(job, waker, encode));
+        let (driver, driven) = (state.driver.take(), std::mem::replace(&mut state.driven, true));
+        drop(state);
+        driver.into_iter().for_each(Waker::wake);
+        if !driven {
+            self.link.start_driver();
+        }
+        Ok(())
+    }
+}
+
 impl Future for Attempt<'_> {
-    type Output = Result<Bytes, Miss>;
+    type Output = Ending;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {

@@ -127,7 +127,7 @@ impl Wire {
         let miss = match answer {
             Answer::Ran(mut replies) => {
                 self.stillborn = 0;
-                let lost = || Miss::unknown(Cause::ReceiptLost, None);
+                let lost = || Miss::unknown(Cause::ReceiptLost, None).into();
                 let results =
                     tickets.into_iter().map(|ticket| (ticket, replies.next().ok_or_else(lost)));
                 return outbox.results.extend(results);
@@ -143,7 +143,7 @@ impl Wire {
                 return self.reissue.extend(tickets);
             }
         };
-        outbox.results.extend(tickets.into_iter().map(|ticket| (ticket, Err(miss.clone()))));
+        outbox.results.extend(tickets.into_iter().map(|ticket| (ticket, Err(miss.clone().into()))));
     }
 }
 

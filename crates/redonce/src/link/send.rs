@@ -36,14 +36,14 @@ pub(super) struct Draft {
 impl Draft {
     /// Adds a write, unless its program and the batch's exclude each other.
     #[inline]
-    fn add(&mut self, ticket: Ticket, slot: &Slot, needs: Option<&Arc<Program>>) -> bool {
-        match (needs, &self.program) {
+    fn add(&mut self, ticket: Ticket, slot: &Slot) -> bool {
+        match (&slot.payload.program, &self.program) {
             (None, _) => {}
             (Some(needs), Some(has)) if has.covers(needs) => {}
             (Some(needs), Some(has)) if !needs.covers(has) => return false,
             (Some(needs), _) => self.program = Some(needs.clone()),
         }
-        self.batch.push(&slot.request);
+        self.batch.push(&slot.payload.bytes);
         self.tickets.push(ticket);
         let timeout = slot.job.timeout;
         self.timeout = Some(self.timeout.map_or(timeout, |shortest| shortest.min(timeout)));
@@ -94,7 +94,7 @@ impl Wire {
             let Some((ticket, slot)) = table.front() else { break };
             let batching = !draft.tickets.is_empty();
             if self.conn.clustered && !slot.job.routed {
-                outbox.results.push((ticket, Err(Miss::Reroute)));
+                outbox.results.push((ticket, Err(Miss::Reroute.into())));
                 table.pop_front();
                 continue;
             }
@@ -102,9 +102,9 @@ impl Wire {
             let alone = slot.job.asking;
             match &slot.job.kind {
                 _ if batching && alone => break,
-                Kind::Protected(needs) => {
+                Kind::Protected => {
                     if !(batching || self.ledger_is_ready(site, outbox, now))
-                        || !draft.add(ticket, slot, needs.as_ref())
+                        || !draft.add(ticket, slot)
                     {
                         break;
                     }
@@ -121,10 +121,10 @@ impl Wire {
             let weight = slot.job.weight as usize;
             taken += match slot.job.kind {
                 _ if alone => SLICE,
-                Kind::Protected(_) => weight,
+                Kind::Protected => weight,
                 _ => weight.div_ceil(3),
             };
-            bytes += slot.request.len();
+            bytes += slot.payload.bytes.len();
             table.pop_front();
         }
 
@@ -152,9 +152,8 @@ impl Wire {
             Phase::Live => !ledger.has_room(),
             Phase::Spent => !ledger.is_idle(),
         });
-        let goes = |(_, slot): (_, &mut Slot)| {
-            !(ledger_waits && matches!(slot.job.kind, Kind::Protected(_)))
-        };
+        let goes =
+            |(_, slot): (_, &mut Slot)| !(ledger_waits && matches!(slot.job.kind, Kind::Protected));
         self.conn.is_flushed() && table.front().is_some_and(goes)
     }
 
@@ -168,9 +167,13 @@ impl Wire {
             *phase = Phase::Spent;
         }
         let start = self.conn.queued();
-        self.conn.out.extend_from_slice(&slot.request);
-        let runs_from = if slot.replies == 1 { self.conn.queued() } else { start + 1 };
-        self.launch(Cargo::Call(ticket, slot.replies), expiry.after(slot.job.timeout), runs_from);
+        self.conn.out.extend_from_slice(&slot.payload.bytes);
+        let runs_from = if slot.payload.replies == 1 { self.conn.queued() } else { start + 1 };
+        self.launch(
+            Cargo::Call(ticket, slot.payload.replies),
+            expiry.after(slot.job.timeout),
+            runs_from,
+        );
     }
 
     /// Whether a batch can be sent now. Where there is no ledger, it opens one.

@@ -18,7 +18,7 @@ use redonce_core::{
     resp,
 };
 
-use super::{Job, Kind, Link, Miss, Price, table::Ticket};
+use super::{Attempt, Job, Kind, Link, Miss, Payload, Price, table::Ticket};
 use crate::{Backoff, Cause, Jitter, clock, error::Fault, pool::Site, route::Trail};
 
 /// The pace while the server answers with errors, as when it is loading.
@@ -89,12 +89,13 @@ impl Settler {
             timeout,
             deadline,
         };
-        let encode = |out: &mut Vec<u8>| {
-            write(out);
-            1
+        let encode = |payload: &mut Payload| {
+            write(&mut payload.bytes);
+            payload.replies = 1;
         };
-        let attempt = link.submit(job, super::own_waker().await, encode)?;
-        attempt.await
+        let mut attempt = Attempt::new(&link);
+        attempt.submit(job, super::own_waker().await, encode)?;
+        attempt.await.map_err(|miss| *miss)
     }
 
     fn announce(&self, doubt: &Doubt, verdicts: Vec<Verdict>, successor: Option<Arc<Site>>) {
@@ -113,7 +114,7 @@ impl Settler {
                     Verdict::Unknown => Err(lost.clone()),
                 };
                 let ran = result.is_ok();
-                let waker = state.table.finish(ticket, result);
+                let waker = state.table.finish(ticket, result.map_err(Box::new));
                 recovered += u64::from(ran && waker.is_some());
                 wakers.extend(waker);
             }

@@ -17,20 +17,20 @@ use crate::{Cause, error::Fault};
 const KEPT_CAPACITY: usize = 2048;
 
 /// What a request is, which decides what its loss means.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Kind {
     /// RESP that is harmless to repeat.
     Read,
     /// RESP that must not be repeated.
     Bare,
-    /// Part of a batch, and the program that it needs if it is a group.
-    Protected(Option<Arc<Program>>),
+    /// Part of a batch.
+    Protected,
     /// RESP that fences a ledger. It goes first, and waits through failed dials.
     Settle,
 }
 
-/// One attempt, apart from its bytes.
-#[derive(Clone, Debug)]
+/// One attempt, apart from its payload.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Job {
     pub(crate) kind: Kind,
     /// Whether `ASKING` goes before it.
@@ -45,6 +45,19 @@ pub(crate) struct Job {
     pub(crate) deadline: Instant,
 }
 
+/// What an attempt sends.
+#[derive(Default)]
+pub(crate) struct Payload {
+    pub(crate) bytes: Vec<u8>,
+    /// How many replies it gets.
+    pub(crate) replies: usize,
+    /// The program that it needs, if it is a group.
+    pub(crate) program: Option<Arc<Program>>,
+}
+
+/// How an attempt ended. The box keeps the usual end, a reply, cheap to move.
+pub(crate) type Ending = Result<Bytes, Box<Miss>>;
+
 /// Names one attempt. It goes stale when the attempt ends, so nobody gets another's reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ticket {
@@ -56,19 +69,19 @@ pub(super) enum Stage {
     Free,
     Queued,
     Sent,
-    Done(Result<Bytes, Miss>),
+    Done,
 }
 
 pub(super) struct Slot {
     generation: u32,
     pub(super) stage: Stage,
     pub(super) job: Job,
-    pub(super) request: Vec<u8>,
-    /// How many replies it gets.
-    pub(super) replies: usize,
+    pub(super) payload: Payload,
     /// What it has met so far, to name if the deadline ends it.
     pub(super) met: Option<Cause>,
     waker: Option<Waker>,
+    /// Set from `Stage::Done` on.
+    ending: Option<Ending>,
 }
 
 impl Slot {
@@ -79,7 +92,7 @@ impl Slot {
     /// What is true if it ends now, with no settling.
     pub(super) fn abandoned(&self, fault: Fault) -> Miss {
         match (&self.stage, &self.job.kind) {
-            (Stage::Sent, Kind::Bare | Kind::Protected(_)) => Miss::unknown(fault, self.met),
+            (Stage::Sent, Kind::Bare | Kind::Protected) => Miss::unknown(fault, self.met),
             _ => Miss::ended(fault, self.met),
         }
     }
@@ -96,30 +109,19 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// `encode` appends the request, and returns its [`Slot::replies`].
-    #[inline]
+    /// `encode` fills an empty payload.
+    #[inline(always)]
     pub(super) fn insert(
         &mut self,
         job: Job,
         waker: Waker,
-        encode: impl FnOnce(&mut Vec<u8>) -> usize,
+        encode: impl FnOnce(&mut Payload),
     ) -> Ticket {
         let (first, deadline) = (matches!(job.kind, Kind::Settle), job.deadline);
-        let index = match self.free.pop() {
-            Some(index) => {
-                self.slots[index as usize].job = job;
-                index
-            }
-            None => {
-                let (stage, request) = (Stage::Free, Vec::new());
-                let slot =
-                    Slot { generation: 0, stage, job, request, replies: 0, met: None, waker: None };
-                self.slots.push(slot);
-                self.slots.len() as u32 - 1
-            }
-        };
+        let index = self.free.pop().unwrap_or_else(|| self.grow(job));
         let slot = &mut self.slots[index as usize];
-        slot.replies = encode(&mut slot.request);
+        slot.job = job;
+        encode(&mut slot.payload);
         (slot.stage, slot.met, slot.waker) = (Stage::Queued, None, Some(waker));
         let ticket = Ticket { index, generation: slot.generation };
 
@@ -138,31 +140,45 @@ impl Table {
         ticket
     }
 
+    #[inline(always)]
+    fn grow(&mut self, job: Job) -> u32 {
+        let (stage, payload) = (Stage::Free, Payload::default());
+        self.slots.push(Slot {
+            generation: 0,
+            stage,
+            job,
+            payload,
+            met: None,
+            waker: None,
+            ending: None,
+        });
+        self.slots.len() as u32 - 1
+    }
+
     /// The attempt's result, which frees its slot. Until there is one, `waker` is kept.
     #[inline]
-    pub(super) fn collect(&mut self, ticket: Ticket, waker: &Waker) -> Option<Result<Bytes, Miss>> {
+    pub(super) fn collect(&mut self, ticket: Ticket, waker: &Waker) -> Option<Ending> {
         let slot = &mut self.slots[ticket.index as usize];
         if slot.is_waiting() {
             slot.waker = Some(waker.clone());
             return None;
         }
-        match self.release(ticket) {
-            Stage::Done(result) => Some(result),
-            _ => None,
-        }
+        self.release(ticket)
     }
 
     #[inline]
-    pub(super) fn release(&mut self, ticket: Ticket) -> Stage {
+    pub(super) fn release(&mut self, ticket: Ticket) -> Option<Ending> {
         let slot = &mut self.slots[ticket.index as usize];
         slot.generation = slot.generation.wrapping_add(1);
         slot.waker = None;
-        slot.request.clear();
-        if slot.request.capacity() > KEPT_CAPACITY {
-            slot.request = Vec::new();
+        slot.payload.bytes.clear();
+        if slot.payload.bytes.capacity() > KEPT_CAPACITY {
+            slot.payload.bytes = Vec::new();
         }
+        slot.payload.program = None;
         self.free.push(ticket.index);
-        std::mem::replace(&mut slot.stage, Stage::Free)
+        slot.stage = Stage::Free;
+        slot.ending.take()
     }
 
     /// The slot, if its caller still waits.
@@ -174,9 +190,9 @@ impl Table {
 
     /// Gives an attempt its result, unless it has one or is gone. The first result wins.
     #[inline]
-    pub(super) fn finish(&mut self, ticket: Ticket, result: Result<Bytes, Miss>) -> Option<Waker> {
+    pub(super) fn finish(&mut self, ticket: Ticket, result: Ending) -> Option<Waker> {
         let slot = self.waiting(ticket)?;
-        slot.stage = Stage::Done(result);
+        (slot.stage, slot.ending) = (Stage::Done, Some(result));
         slot.waker.take()
     }
 
@@ -211,7 +227,7 @@ impl Table {
         self.next_deadline = None;
         for slot in self.slots.iter_mut().filter(|slot| slot.is_waiting()) {
             if let Some(miss) = judge(slot) {
-                slot.stage = Stage::Done(Err(miss));
+                (slot.stage, slot.ending) = (Stage::Done, Some(Err(miss.into())));
                 wakers.extend(slot.waker.take());
             } else if self.next_deadline.is_none_or(|next| slot.job.deadline < next) {
                 self.next_deadline = Some(slot.job.deadline);

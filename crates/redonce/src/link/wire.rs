@@ -7,13 +7,13 @@ use std::{
     time::Instant,
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use redonce_core::ledger::{BatchId, Ledger};
 
 use super::{
     Kind, Miss, Price,
     settle::Doubt,
-    table::{Table, Ticket},
+    table::{Ending, Table, Ticket},
 };
 use crate::{Cause, error::Fault, net::Conn};
 
@@ -65,7 +65,7 @@ pub(super) struct Wire {
 /// Results that wait for the table's lock, and wakers that wait for its release.
 #[derive(Default)]
 pub(super) struct Outbox {
-    pub(super) results: Vec<(Ticket, Result<Bytes, Miss>)>,
+    pub(super) results: Vec<(Ticket, Ending)>,
     /// Attempts that are known again not to have run.
     pub(super) unsent: Vec<Ticket>,
     /// Why no ledger can be opened, for all that wait for one.
@@ -152,7 +152,7 @@ impl Wire {
         table.requeue(&mut self.reissue);
         let written = self.conn.written();
         while let Some(flight) = self.flights.pop_back_if(|flight| flight.runs_from > written) {
-            let miss = || Err(Miss::NotRun(fault.clone(), price));
+            let miss = || Err(Miss::NotRun(fault.clone(), price).into());
             outbox.results.extend(flight.tickets().iter().map(|&ticket| (ticket, miss())));
         }
         table.sweep(&mut outbox.wakers, |slot| {
@@ -193,10 +193,10 @@ impl Wire {
                     }
                     (Kind::Read | Kind::Settle, _) => Some(Miss::NotRun(fault.clone(), price)),
                     (Kind::Bare, None) => Some(Miss::unknown(fault.clone(), slot.met)),
-                    (Kind::Bare | Kind::Protected(_), _) => None,
+                    (Kind::Bare | Kind::Protected, _) => None,
                 };
                 awaited |= miss.is_none();
-                outbox.results.extend(miss.map(|miss| (ticket, Err(miss))));
+                outbox.results.extend(miss.map(|miss| (ticket, Err(miss.into()))));
             }
         }
         awaited
