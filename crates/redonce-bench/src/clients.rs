@@ -12,6 +12,8 @@ use crate::{
 };
 
 const PEERS: [&str; 3] = ["redis-rs", "fred", "rustis"];
+/// Takes turns beside ten times as many tasks, since the machine's speed drifts between workloads.
+const FEWER_TASKS: &str = "redonce, 256 tasks";
 
 /// The name, the calls, the tasks, the threads, the value's size, and the target over the fastest peer.
 type Workload = (&'static str, Mix, u64, usize, usize, Option<f64>);
@@ -35,8 +37,7 @@ const WORKLOADS: [Workload; 13] = [
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let server = Server::builder().try_start()?;
     println!("## Clients, on {}", server.info("redis_version").unwrap_or_default());
-    let mut at_256 = Vec::new();
-    for workload @ (name, mix, tasks, threads, size, target) in
+    for workload @ (name, .., target) in
         WORKLOADS.into_iter().filter(|workload| workload.0.contains(&args.workload))
     {
         let results = measure(args, &server, workload)?;
@@ -52,9 +53,6 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             |name: &str| results.of(name, |it| it.client_cpu),
             |name: &str| results.of(name, |it| it.server_cpu),
         );
-        if (tasks, threads, size) == (256, 1, 16) {
-            at_256.push((mix, ours));
-        }
         match name {
             "GET, 256 tasks" => {
                 verdict("rate over redis-rs's", ours / results.rate("redis-rs"), 1.0..);
@@ -75,9 +73,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             }
             _ => {}
         }
-        if let Some((_, rate)) = at_256.iter().find(|(known, _)| *known == mix && tasks == 2560) {
-            verdict("rate over its own at 256 tasks", ours / rate, 0.8..);
-        }
+        verdict("rate over its own at 256 tasks", ours / results.rate(FEWER_TASKS), 0.8..);
     }
     Ok(())
 }
@@ -102,8 +98,9 @@ fn measure(
     })?;
     let data = runtime.block_on(Data::store(Rs(manager.clone()), mix, size));
 
+    let ours = Calls(Rs(ours), data.clone());
     let mut contenders = vec![
-        Contender::new("redonce", &runtime, &servers, tasks, Calls(Rs(ours), data.clone())),
+        Contender::new("redonce", &runtime, &servers, tasks, ours.clone()),
         Contender::new("redis-rs", &runtime, &servers, tasks, Calls(Rs(manager), data.clone())),
         Contender::new("fred", &runtime, &servers, tasks, Calls(fred, data.clone())),
         Contender::new("rustis", &runtime, &servers, tasks, Calls(rustis, data.clone())),
@@ -119,6 +116,9 @@ fn measure(
                 Calls(Rs(bare), data),
             ),
         );
+    }
+    if tasks == 2560 {
+        contenders.push(Contender::new(FEWER_TASKS, &runtime, &servers, 256, ours));
     }
     if let "GET, 256 tasks" | "INCR, 256 tasks" = name {
         contenders.push(redis_benchmark(
