@@ -14,7 +14,8 @@ use tokio::sync::oneshot;
 
 use crate::{
     Args,
-    measure::{Contender, Work, compare, quantile, runtime, verdict},
+    load::Work,
+    measure::{Contender, compare, quantile, runtime, verdict},
     peer::KEYS,
 };
 

@@ -16,7 +16,7 @@ const PEERS: [&str; 3] = ["redis-rs", "fred", "rustis"];
 const FEWER_TASKS: &str = "redonce, 256 tasks";
 
 /// The name, the calls, the tasks, the threads, the value's size, and the target over the fastest peer.
-type Workload = (&'static str, Mix, u64, usize, usize, Option<f64>);
+type Workload = (&'static str, Mix, u32, usize, usize, Option<f64>);
 
 const WORKLOADS: [Workload; 13] = [
     ("GET, 256 tasks", Mix::Get, 256, 1, 16, Some(1.5)),

@@ -5,6 +5,7 @@ mod cache;
 mod clients;
 mod cluster;
 mod host;
+mod load;
 mod measure;
 mod peer;
 mod proxy;

@@ -1,31 +1,20 @@
 //! Runs contenders in turns, and sums their rounds up.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use cpu_time::ProcessTime;
 use redonce_testkit::Server;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Args, host::Turn};
-
-/// Reading the clock for every call would be a cost of its own.
-const TIME_ONE_IN: u64 = 17;
+use crate::{
+    Args,
+    host::Turn,
+    load::{Tally, Work, closed_loops},
+};
 
 pub(crate) fn runtime(threads: usize) -> anyhow::Result<Runtime> {
     let mut builder =
         if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     Ok(builder.worker_threads(threads).enable_all().build()?)
-}
-
-/// One task's calls, numbered from a start of its own.
-pub(crate) trait Work: Clone + Send + 'static {
-    fn call(&mut self, number: u64) -> impl Future<Output = ()> + Send;
 }
 
 /// Times are in microseconds, and CPU times are for one call.
@@ -65,45 +54,27 @@ impl<'a> Contender<'a> {
         name: &'static str,
         runtime: &'a Runtime,
         servers: &'a [&'a Server],
-        tasks: u64,
+        tasks: u32,
         work: impl Work,
     ) -> Self {
         let turn = move |length| {
-            let stop = Arc::new(AtomicBool::new(false));
-            let (server_before, cpu, started) =
-                (server_cpu(servers), ProcessTime::now(), Instant::now());
-            let task =
-                |task: u64| runtime.spawn(call_until(work.clone(), task * 7919, stop.clone()));
-            let tasks: Vec<_> = (0..tasks).map(task).collect();
-            let results = runtime.block_on(async {
-                tokio::time::sleep(length).await;
-                stop.store(true, Relaxed);
-                futures_util::future::try_join_all(tasks).await.expect("no call fails")
-            });
-            let (took, cpu) = (started.elapsed().as_secs_f64(), cpu.elapsed().as_secs_f64());
-            let calls = results.iter().map(|(calls, _)| calls).sum::<u64>() as f64;
-            let times: Vec<_> = results.into_iter().flat_map(|(_, times)| times).collect();
+            let server_before = server_cpu(servers);
+            let turn = runtime.spawn(closed_loops(work.clone(), tasks, length));
+            let (took, cpu, tallies) = runtime.block_on(turn).expect("no call fails");
+            let sum = |pick: fn(&Tally) -> u64| tallies.iter().map(pick).sum::<u64>() as f64;
+            let (all, counted) = (sum(|it| it.all), sum(|it| it.counted));
+            let times: Vec<_> = tallies.into_iter().flat_map(|it| it.times).collect();
             Sample {
-                rate: calls / took,
+                rate: counted / took.as_secs_f64(),
                 p50: quantile(times.clone(), 0.5),
                 p99: quantile(times, 0.99),
-                client_cpu: cpu * 1e6 / calls,
-                server_cpu: (server_cpu(servers) - server_before) * 1e6 / calls,
+                client_cpu: cpu.as_secs_f64() * 1e6 / counted,
+                // The server can't be asked in the middle of a turn without a pause in the calls.
+                server_cpu: (server_cpu(servers) - server_before) * 1e6 / all,
             }
         };
         Self { name, turn: Box::new(turn) }
     }
-}
-
-async fn call_until(mut work: impl Work, first: u64, stop: Arc<AtomicBool>) -> (u64, Vec<f64>) {
-    let (mut number, mut times) = (first, Vec::new());
-    while !stop.load(Relaxed) {
-        let started = number.is_multiple_of(TIME_ONE_IN).then(Instant::now);
-        work.call(number).await;
-        times.extend(started.map(|started| started.elapsed().as_secs_f64() * 1e6));
-        number += 1;
-    }
-    (number - first, times)
 }
 
 /// Each contender's medians.

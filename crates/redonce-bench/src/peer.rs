@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::measure::Work;
+use crate::load::Work;
 
 pub(crate) const KEYS: u64 = 1000;
 
