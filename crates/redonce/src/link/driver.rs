@@ -13,16 +13,14 @@ use tokio::time::Sleep;
 use super::{
     Kind, Life, Link, Miss, Price, State,
     dialler::Dialler,
-    send::Draft,
+    receive::LEAST_TURN,
+    send::{Draft, SLICE},
     settle,
     table::{Slot, Stage, Table},
     wire::{End, Outbox, Wire},
 };
 use crate::{Cause, clock, error::Fault};
 
-/// The callers woken in one turn, or one whole batch's. Their next requests are written before more
-/// are woken, so the server works on those while the others make theirs.
-const TURN: usize = 64;
 /// How often a retired wire checks whether anyone still wants its replies.
 const DRAIN_CHECK: Duration = Duration::from_millis(100);
 /// From this much idleness on, the server may have closed the connection unnoticed.
@@ -42,6 +40,9 @@ pub(super) struct Driver {
     /// The ledger of a lost connection with nothing in doubt, to delete through the next one.
     leftover: Option<Ledger>,
     connected_before: bool,
+    /// How many callers the next turn wakes: half of them, within bounds. Their next requests are
+    /// written before more are woken, so the server works on those while the others make theirs.
+    to_wake: usize,
     draft: Draft,
     outbox: Outbox,
     timer: Option<Pin<Box<Sleep>>>,
@@ -58,7 +59,7 @@ impl Future for Driver {
         let now = clock::now();
         let due = this.alarm.take_if(|alarm| *alarm <= now).is_some();
         // Before anything is declared late, every reply that has arrived is read.
-        let mut again = this.receive(cx, if due { usize::MAX } else { TURN }, now);
+        let mut again = this.receive(cx, (!due).then_some(this.to_wake), now);
         if due && this.live.as_mut().is_some_and(|wire| wire.has_stalled(now)) {
             this.retire(End::Stalled, now);
         }
@@ -77,6 +78,7 @@ impl Driver {
             dialler: Dialler::default(),
             leftover: None,
             connected_before: false,
+            to_wake: LEAST_TURN,
             draft: Draft::default(),
             outbox: Outbox::default(),
             timer: None,
@@ -85,15 +87,15 @@ impl Driver {
         }
     }
 
-    /// Says whether there is more to read at once.
-    fn receive(&mut self, cx: &mut Context<'_>, limit: usize, now: Instant) -> bool {
+    /// Says whether there is more to read at once. Without a limit, it reads all that has arrived.
+    fn receive(&mut self, cx: &mut Context<'_>, limit: Option<usize>, now: Instant) -> bool {
         let Self { link, live, retired, outbox, .. } = self;
         let more = live.as_mut().map(|wire| wire.receive(cx, limit, &link.site, outbox));
         if !outbox.results.is_empty() {
             link.site.served();
         }
         retired.retain_mut(|Retired { wire, price }| {
-            let (time, fault) = match wire.receive(cx, usize::MAX, &link.site, outbox) {
+            let (time, fault) = match wire.receive(cx, None, &link.site, outbox) {
                 Ok(_) => (Some(now), Cause::CommandTimeout.into()),
                 Err(end) => (None, end.fault()),
             };
@@ -243,6 +245,7 @@ impl Driver {
         let mut state = link.state.lock();
         outbox.deliver(&mut state.table);
         let queued = state.table.front().is_some();
+        self.to_wake = (state.table.len() / 2).clamp(LEAST_TURN, SLICE);
 
         let mut next_dial = None;
         match live {

@@ -24,17 +24,21 @@ use crate::{
 
 /// Past this, the server is evicting each ledger as soon as it is opened.
 const MAX_STILLBORN: u32 = 8;
+/// A turn that wakes fewer callers does not pay for its system calls.
+pub(super) const LEAST_TURN: usize = 64;
 
 impl Wire {
     /// Reads replies until `limit` attempts have theirs, and says whether it stopped for that.
+    /// It stops sooner after large batches, since a turn sends only one.
     pub(super) fn receive(
         &mut self,
         cx: &mut Context<'_>,
-        limit: usize,
+        limit: Option<usize>,
         site: &Site,
         outbox: &mut Outbox,
     ) -> Result<bool, End> {
-        while outbox.results.len() < limit {
+        let (most, mut batched) = (limit.unwrap_or(usize::MAX), 0);
+        while outbox.results.len() < most {
             // Most replies are of this kind, and need none of the checks below.
             if let Some(&Flight { cargo: Cargo::Call(ticket, 1), .. }) = self.flights.front()
                 && self.partial.is_empty()
@@ -51,9 +55,15 @@ impl Wire {
                 continue;
             }
             let demoted = resp::error_text(&frame).is_some_and(says_demoted);
+            if let Some(Flight { cargo: Cargo::Batch(_, tickets), .. }) = self.flights.front() {
+                batched += tickets.len();
+            }
             self.accept(frame, site, outbox)?;
             if demoted && self.in_doubt.is_none() && !site.replica {
                 return Err(End::Demoted);
+            }
+            if limit.is_some() && batched >= LEAST_TURN {
+                break;
             }
         }
         Ok(true)

@@ -17,9 +17,11 @@ use super::{
 };
 use crate::{clock, pool::Site};
 
-/// A write, and so a batch, takes attempts until it has about this many commands or bytes.
-const SLICE: usize = 128;
+/// A write takes attempts until it has about this many commands or bytes.
+pub(super) const SLICE: usize = 384;
 const SLICE_BYTES: usize = 64 * 1024;
+/// The server is slower with protected commands, so each counts as several: a batch has about 128.
+const PROTECTED_WEIGHT: usize = 3;
 
 /// The batch being gathered. Its buffers are kept from one to the next.
 #[derive(Default)]
@@ -117,12 +119,11 @@ impl Wire {
                 _ => self.send_bare(ticket, slot, site, &mut expiry),
             }
             slot.stage = Stage::Sent;
-            // The server runs bare commands much faster, so more of them make a slice.
             let weight = slot.job.weight as usize;
             taken += match slot.job.kind {
                 _ if alone => SLICE,
-                Kind::Protected => weight,
-                _ => weight.div_ceil(3),
+                Kind::Protected => weight.saturating_mul(PROTECTED_WEIGHT),
+                _ => weight,
             };
             bytes += slot.payload.bytes.len();
             table.pop_front();

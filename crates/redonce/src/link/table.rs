@@ -235,6 +235,11 @@ impl Table {
         }
     }
 
+    /// How many attempts hold a slot.
+    pub(super) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
     /// Whether anyone but a settler waits.
     pub(super) fn has_callers(&self) -> bool {
         self.slots.iter().any(|slot| slot.is_waiting() && !matches!(slot.job.kind, Kind::Settle))
