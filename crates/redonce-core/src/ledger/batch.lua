@@ -16,6 +16,25 @@ local function restore(list, first, last, taken)
   return taken
 end
 
+-- Starts a long run, and stops after a reply that is not an exact integer. Asking each reply for its
+-- type is a tenth of a counter's cost, so this only compares: what is no number raises an error,
+-- once it is in the list.
+local function while_exact(call, words, i, name, width, list, first, last)
+  for k = first, last do
+    local reply
+    if width == 1 then
+      reply = call(name, words[i])
+    else
+      reply = call(name, words[i], words[i + 1])
+    end
+    list[k] = reply
+    i = i + width
+    if reply >= 2 ^ 53 or reply <= -2 ^ 53 then
+      return
+    end
+  end
+end
+
 local replies, i, taken = {}, 6, 1
 -- Where replies go: a pipeline has a list of its own, until its elements end.
 local list, count, pipeline_end = replies, 0, nil
@@ -30,9 +49,22 @@ while batch[i] do
     local name, shape, width = batch[i + 1], head % 16384, head % 8192
     local first, denied = count + 1, full and shape < 8192
     count, i = count + (head - shape) / 16384, i + 2
+    -- The last reply that `while_exact` got. The loop below takes over there.
+    local held
+    if count - first >= 16 and (width == 1 or width == 2) and not denied then
+      local fine, why = pcall(while_exact, call, batch, i, name, width, list, first, count)
+      held = #list
+      -- After any other error, a command may have run and left no reply.
+      if held < first or not fine and type(list[held]) == 'number' then
+        error(why)
+      end
+      i, first = i + (held - first) * width, held
+    end
     for k = first, count do
       local reply
-      if denied then
+      if k == held then
+        reply = list[k]
+      elseif denied then
         reply = { err = OUT_OF_MEMORY }
       elseif width == 1 then
         reply = call(name, batch[i])

@@ -45,7 +45,7 @@ async fn replies(conn: &(impl ConnectionLike + Clone), writes: &[Cmd]) -> Vec<Va
     let call = async |write| conn.clone().req_packed_command(write).await.unwrap();
     let mut replies = Vec::new();
     // `join_all` starts so few in order, and they fit one batch, so a cut can't reorder them.
-    for few in writes.chunks(30) {
+    for few in writes.chunks(16) {
         replies.extend(join_all(few.iter().map(call)).await);
     }
     let mut pipeline = redis::pipe();
@@ -59,13 +59,17 @@ async fn replies(conn: &(impl ConnectionLike + Clone), writes: &[Cmd]) -> Vec<Va
     replies
 }
 
+async fn bare(url: String) -> redis::aio::MultiplexedConnection {
+    let unhurried = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+    let client = redis::Client::open(url).unwrap();
+    client.get_multiplexed_async_connection_with_config(&unhurried).await.unwrap()
+}
+
 #[tokio::test]
 async fn any_mix_of_writes_and_word_lengths_answers_as_it_does_bare() {
     let (server, relay, client) = setup(patient).await;
     let other = Server::start();
-    let unhurried = redis::AsyncConnectionConfig::new().set_response_timeout(None);
-    let direct = redis::Client::open(other.url()).unwrap();
-    let direct = direct.get_multiplexed_async_connection_with_config(&unhurried).await.unwrap();
+    let direct = bare(other.url()).await;
 
     for seed in 0..20 {
         let writes = writes(&mut fastrand::Rng::with_seed(seed));
@@ -81,6 +85,52 @@ async fn any_mix_of_writes_and_word_lengths_answers_as_it_does_bare() {
     let stats = client.stats();
     assert_eq!((relay.faults(), stats.unprotected), (10, 0));
     assert!(stats.recovered >= 10 && server.calls("evalsha") < stats.calls / 3, "{stats:?}");
+}
+
+#[tokio::test]
+async fn a_long_run_answers_as_it_does_bare_wherever_an_odd_reply_falls() {
+    let start = || Server::builder().config("user shop on >pw ~shop:* ~redonce:* +@all").start();
+    let (server, other) = (start(), start());
+    let url = |server: &Server| format!("redis://shop:pw@{}", server.addr());
+    let (mut client, mut direct) = (client(url(&server), patient), bare(url(&other)).await);
+    // The usual command of a run, and one that answers otherwise.
+    let runs = [
+        ("INCR shop:n", "INCR shop:text"),
+        ("INCR shop:n", "INCR secret"),
+        ("INCRBY shop:n 2", "INCRBY shop:n 9007199254740993"),
+        ("DECRBY shop:m 2", "DECRBY shop:m 9007199254740993"),
+        ("ZRANK shop:ranks a", "ZRANK shop:ranks nobody"),
+        ("GETSET shop:digits 7", "GETSET shop:ranks 7"),
+        ("SET shop:text a", "SET secret a"),
+    ];
+
+    for ((usual, odd), at) in runs.iter().flat_map(|run| [0, 1, 20, 38, 39].map(|at| (run, at))) {
+        let mut lines = vec!["MSET shop:n 0 shop:m 0 shop:text a", "ZADD shop:ranks 1 a"];
+        lines.extend((0..40).map(|n| if n == at { odd } else { usual }));
+        lines.push("INCR shop:after");
+        let mut pipeline = redis::pipe();
+        lines.iter().for_each(|line| _ = pipeline.add_command(cmd(line)));
+        let ours: Vec<Value> = pipeline.ignore_errors().query_async(&mut client).await.unwrap();
+        let bare: Vec<Value> = pipeline.query_async(&mut direct).await.unwrap();
+        assert_eq!(ours, bare, "{odd} at {at}");
+    }
+    // Only the commands that the ACL refused went bare, for the server's own words.
+    assert_eq!(client.stats().unprotected, 10);
+}
+
+#[tokio::test]
+async fn each_of_many_callers_of_a_counter_gets_a_count_of_its_own_across_two_to_the_53() {
+    let (server, relay, client) = setup(patient).await;
+    let start = (1i64 << 53) - 100;
+    query::<()>(&client, &format!("SET n {start}")).await.unwrap();
+
+    relay.cut_next_reply();
+    let calls = join_all((0..200).map(|_| query::<i64>(&client, "INCR n"))).await;
+
+    let mut counts: Vec<_> = calls.into_iter().map(Result::unwrap).collect();
+    counts.sort_unstable();
+    assert_eq!(counts, Vec::from_iter(start + 1..=start + 200));
+    assert_eq!((server.calls("incr"), relay.faults()), (200, 1));
 }
 
 #[tokio::test]
