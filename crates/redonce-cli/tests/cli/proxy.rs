@@ -205,7 +205,8 @@ async fn many_clients_share_one_connection_and_its_batches() {
     server.thaw();
 
     let replies: std::collections::BTreeSet<_> = clients.iter_mut().map(Raw::read).collect();
-    assert_eq!((replies.len(), server.calls("eval") + server.calls("evalsha")), (100, 2));
+    // The opening, and two batches.
+    assert_eq!((replies.len(), server.calls("eval") + server.calls("evalsha")), (100, 3));
 }
 
 #[tokio::test]

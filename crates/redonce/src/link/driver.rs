@@ -13,8 +13,8 @@ use tokio::time::Sleep;
 use super::{
     Kind, Life, Link, Miss, Price, State,
     dialler::Dialler,
-    receive::LEAST_TURN,
-    send::{Draft, SLICE},
+    pace,
+    send::Draft,
     settle,
     table::{Slot, Stage, Table},
     wire::{End, Outbox, Wire},
@@ -40,9 +40,8 @@ pub(super) struct Driver {
     /// The ledger of a lost connection with nothing in doubt, to delete through the next one.
     leftover: Option<Ledger>,
     connected_before: bool,
-    /// How many callers the next turn wakes: half of them, within bounds. Their next requests are
-    /// written before more are woken, so the server works on those while the others make theirs.
-    to_wake: usize,
+    /// How many attempts the link had at the end of the last turn.
+    callers: usize,
     draft: Draft,
     outbox: Outbox,
     timer: Option<Pin<Box<Sleep>>>,
@@ -59,7 +58,7 @@ impl Future for Driver {
         let now = clock::now();
         let due = this.alarm.take_if(|alarm| *alarm <= now).is_some();
         // Before anything is declared late, every reply that has arrived is read.
-        let mut again = this.receive(cx, (!due).then_some(this.to_wake), now);
+        let mut again = this.receive(cx, (!due).then(|| pace::to_wake(this.callers)), now);
         if due && this.live.as_mut().is_some_and(|wire| wire.has_stalled(now)) {
             this.retire(End::Stalled, now);
         }
@@ -78,7 +77,7 @@ impl Driver {
             dialler: Dialler::default(),
             leftover: None,
             connected_before: false,
-            to_wake: LEAST_TURN,
+            callers: 0,
             draft: Draft::default(),
             outbox: Outbox::default(),
             timer: None,
@@ -245,7 +244,7 @@ impl Driver {
         let mut state = link.state.lock();
         outbox.deliver(&mut state.table);
         let queued = state.table.front().is_some();
-        self.to_wake = (state.table.len() / 2).clamp(LEAST_TURN, SLICE);
+        self.callers = state.table.len();
 
         let mut next_dial = None;
         match live {

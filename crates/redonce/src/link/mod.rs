@@ -6,6 +6,7 @@
 mod dialler;
 mod driver;
 mod miss;
+mod pace;
 mod receive;
 mod send;
 mod settle;

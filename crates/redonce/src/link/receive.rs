@@ -13,6 +13,7 @@ use redonce_core::{
 
 use super::{
     Miss,
+    pace::BATCHED_IN_A_TURN,
     table::Ticket,
     wire::{Cargo, End, Flight, Outbox, Phase, Wire},
 };
@@ -24,12 +25,10 @@ use crate::{
 
 /// Past this, the server is evicting each ledger as soon as it is opened.
 const MAX_STILLBORN: u32 = 8;
-/// A turn that wakes fewer callers does not pay for its system calls.
-pub(super) const LEAST_TURN: usize = 64;
 
 impl Wire {
     /// Reads replies until `limit` attempts have theirs, and says whether it stopped for that.
-    /// It stops sooner after large batches, since a turn sends only one.
+    /// It stops sooner after large batches.
     pub(super) fn receive(
         &mut self,
         cx: &mut Context<'_>,
@@ -62,7 +61,7 @@ impl Wire {
             if demoted && self.in_doubt.is_none() && !site.replica {
                 return Err(End::Demoted);
             }
-            if limit.is_some() && batched >= LEAST_TURN {
+            if limit.is_some() && batched >= BATCHED_IN_A_TURN {
                 break;
             }
         }

@@ -12,16 +12,11 @@ use redonce_core::{
 
 use super::{
     Kind, Miss,
+    pace::{self, PROTECTED_WEIGHT, SLICE, SLICE_BYTES},
     table::{Slot, Stage, Table, Ticket},
     wire::{Cargo, Outbox, Phase, Wire},
 };
 use crate::{clock, pool::Site};
-
-/// A write takes attempts until it has about this many commands or bytes.
-pub(super) const SLICE: usize = 384;
-const SLICE_BYTES: usize = 64 * 1024;
-/// The server is slower with protected commands, so each counts as several: a batch has about 128.
-const PROTECTED_WEIGHT: usize = 3;
 
 /// The batch being gathered. Its buffers are kept from one to the next.
 #[derive(Default)]
@@ -92,7 +87,8 @@ impl Wire {
             self.delete_ledger(site, now);
         }
         let (mut taken, mut bytes, mut expiry) = (0, 0, Expiry::new(now));
-        while taken < SLICE && bytes < SLICE_BYTES {
+        let to_batch = pace::to_batch(table.len());
+        while taken < SLICE && bytes < SLICE_BYTES && draft.tickets.len() < to_batch {
             let Some((ticket, slot)) = table.front() else { break };
             let batching = !draft.tickets.is_empty();
             if self.conn.clustered && !slot.job.routed {
