@@ -18,12 +18,14 @@ const FEWER_TASKS: &str = "redonce, 256 tasks";
 /// The name, the calls, the tasks, the threads, the value's size, and the target over the fastest peer.
 type Workload = (&'static str, Mix, u32, usize, usize, Option<f64>);
 
-const WORKLOADS: [Workload; 13] = [
+const WORKLOADS: [Workload; 15] = [
     ("GET, 256 tasks", Mix::Get, 256, 1, 16, Some(1.5)),
     ("nine GETs to one INCR, 256 tasks", Mix::NineToOne, 256, 1, 16, Some(1.25)),
     ("INCR, 256 tasks", Mix::Incr, 256, 1, 16, Some(0.9)),
     ("GET, 1 task", Mix::Get, 1, 1, 16, Some(0.97)),
     ("INCR, 1 task", Mix::Incr, 1, 1, 16, Some(0.75)),
+    ("GET, 64 tasks", Mix::Get, 64, 1, 16, None),
+    ("INCR, 64 tasks", Mix::Incr, 64, 1, 16, None),
     ("GET, 2560 tasks", Mix::Get, 2560, 1, 16, None),
     ("INCR, 2560 tasks", Mix::Incr, 2560, 1, 16, None),
     ("GET, 256 tasks, 2 threads", Mix::Get, 256, 2, 16, None),
