@@ -31,6 +31,8 @@ pub(crate) fn redis_benchmark(
     let turn = move |length: Duration| {
         // It takes a count and not a time. A few turns' worth keeps its start-up out of the rate.
         let requests = (length.as_secs_f64() * if pipeline == 1 { 3e5 } else { 3e6 }) as u64;
+        // A pipeline that ends past the count can make it abort with "All clients disconnected".
+        let requests = requests.next_multiple_of(pipeline.into());
         let numbers = format!(
             "-p {port} -t {test} -c {clients} -P {pipeline} -n {requests} -r 1000 -d 16 --csv"
         );
