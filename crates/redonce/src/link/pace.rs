@@ -11,7 +11,9 @@ pub(super) const PROTECTED_WEIGHT: usize = 3;
 /// A turn sends only one batch, so it stops reading once this many writes have their replies.
 pub(super) const BATCHED_IN_A_TURN: usize = SLICE / PROTECTED_WEIGHT / 2;
 /// Fewer callers do not pay for the system calls of a slice of their own.
-const LEAST: usize = 16;
+pub(super) const LEAST: usize = 16;
+/// Fewer writes cost the server less than their batch does. Among reads, they wait for one turn.
+pub(super) const FEW_WRITES: usize = 16;
 
 /// How many of a link's callers a turn wakes. Their next requests are written before more wake.
 pub(super) fn to_wake(callers: usize) -> usize {

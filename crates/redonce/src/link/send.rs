@@ -28,6 +28,10 @@ pub(super) struct Draft {
     timeout: Option<Duration>,
     /// Reads that were queued between its writes. They follow it, so that it can be large.
     behind: Vec<Ticket>,
+    /// Writes that this slice leaves to the next, so that the two need one batch.
+    aside: Vec<Ticket>,
+    /// Whether the last slice left any. They wait no longer.
+    overdue: bool,
 }
 
 impl Draft {
@@ -88,6 +92,8 @@ impl Wire {
         }
         let (mut taken, mut bytes, mut expiry) = (0, 0, Expiry::new(now));
         let to_batch = pace::to_batch(table.len());
+        // The callers that this turn wakes will fill the next slice at once.
+        let mut may_wait = !draft.overdue && outbox.wakers.len() >= pace::LEAST;
         while taken < SLICE && bytes < SLICE_BYTES && draft.tickets.len() < to_batch {
             let Some((ticket, slot)) = table.front() else { break };
             let batching = !draft.tickets.is_empty();
@@ -100,6 +106,10 @@ impl Wire {
             let alone = slot.job.asking;
             match &slot.job.kind {
                 _ if batching && alone => break,
+                Kind::Protected if std::mem::take(&mut may_wait) => {
+                    table.set_writes_aside(&mut draft.aside);
+                    continue;
+                }
                 Kind::Protected => {
                     if !(batching || self.ledger_is_ready(site, outbox, now))
                         || !draft.add(ticket, slot)
@@ -124,6 +134,8 @@ impl Wire {
             bytes += slot.payload.bytes.len();
             table.pop_front();
         }
+        draft.overdue = !draft.aside.is_empty();
+        table.requeue(&mut draft.aside);
 
         if let (Some(timeout), Some((ledger, _))) = (draft.timeout.take(), &mut self.ledger) {
             let program = draft.program.take();

@@ -10,7 +10,10 @@ use std::{
 use bytes::Bytes;
 use redonce_core::ledger::Program;
 
-use super::Miss;
+use super::{
+    Miss,
+    pace::{FEW_WRITES, SLICE},
+};
 use crate::{Cause, error::Fault};
 
 /// A slot keeps a request buffer up to this size for its next attempt.
@@ -87,6 +90,10 @@ pub(super) struct Slot {
 impl Slot {
     fn is_waiting(&self) -> bool {
         matches!(self.stage, Stage::Queued | Stage::Sent)
+    }
+
+    fn is_for_task_of(&self, other: &Self) -> bool {
+        self.waker.as_ref().zip(other.waker.as_ref()).is_some_and(|(a, b)| a.will_wake(b))
     }
 
     /// What is true if it ends now, with no settling.
@@ -211,6 +218,33 @@ impl Table {
     #[inline]
     pub(super) fn pop_front(&mut self) {
         self.queue.pop_front();
+    }
+
+    /// If the queue is a slice of reads with a few writes among them, moves those to the empty
+    /// `aside`. A task's read never passes that task's own write.
+    pub(super) fn set_writes_aside(&mut self, aside: &mut Vec<Ticket>) {
+        let Self { slots, queue, .. } = self;
+        let (slot_of, mut reads) = (|ticket: &Ticket| &slots[ticket.index as usize], 0);
+        let suits = |ticket: &Ticket| {
+            let slot = slot_of(ticket);
+            match slot.job.kind {
+                _ if slot.generation != ticket.generation || !slot.is_waiting() => true,
+                Kind::Protected => {
+                    aside.push(*ticket);
+                    aside.len() < FEW_WRITES
+                }
+                Kind::Read => {
+                    reads += 1;
+                    !aside.iter().any(|write| slot.is_for_task_of(slot_of(write)))
+                }
+                Kind::Bare | Kind::Settle => false,
+            }
+        };
+        if queue.len() > SLICE || !queue.iter().all(suits) || reads <= aside.len() {
+            return aside.clear();
+        }
+        let mut writes = aside.iter().peekable();
+        queue.retain(|ticket| writes.next_if_eq(&ticket).is_none());
     }
 
     /// Puts attempts that did not run back at the head of the queue, in their order.

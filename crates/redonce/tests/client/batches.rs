@@ -1,7 +1,8 @@
 //! Calls that share a batch each get their own arguments and their own reply.
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all, try_join_all};
 use redis::{Cmd, Script, Value, aio::ConnectionLike};
+use redonce::Client;
 use redonce_testkit::{Fault, Server};
 
 use crate::support::*;
@@ -192,4 +193,51 @@ async fn a_refusal_within_alike_commands_costs_no_other_its_turn() {
         (shown(replies), server.get("shop:n")),
         (vec!["int(3)".into(), "NOPERM".into(), "int(4)".into()], 4)
     );
+}
+
+/// Has 32 tasks read, so that two turns wake them, and then do `next`. Counts their batches.
+async fn batches_of_two_slices<F>(next: impl Fn(Client, usize) -> F) -> u64
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let server = Server::start();
+    let client = client(server.url(), patient);
+    query::<i64>(&client, "INCR opens-the-ledger").await.unwrap();
+    let batches = || server.calls("eval") + server.calls("evalsha");
+    let before = batches();
+    let start = |task| {
+        let (client, next) = (client.clone(), next(client.clone(), task));
+        tokio::spawn(async move {
+            query::<Value>(&client, "GET first").await.unwrap();
+            next.await
+        })
+    };
+    try_join_all((0..32).map(start)).await.unwrap();
+    batches() - before
+}
+
+#[tokio::test]
+async fn a_few_writes_among_reads_share_the_next_slices_batch() {
+    let batches = batches_of_two_slices(|client, task| async move {
+        match task % 8 {
+            0 => assert_eq!(query::<i64>(&client, &format!("INCR {task}")).await.unwrap(), 1),
+            _ => assert_eq!(query::<Value>(&client, "GET other").await.unwrap(), Value::Nil),
+        }
+    });
+    assert_eq!(batches.await, 1);
+}
+
+#[tokio::test]
+async fn a_read_does_not_pass_its_own_tasks_write() {
+    let batches = batches_of_two_slices(|client, task| async move {
+        let (write, read) = (format!("INCR {task}"), format!("GET {task}"));
+        if task % 8 == 0 {
+            let (wrote, read) =
+                join(query::<i64>(&client, &write), query::<Option<i64>>(&client, &read)).await;
+            assert_eq!((wrote.unwrap(), read.unwrap()), (1, Some(1)));
+        } else {
+            query::<Value>(&client, &read).await.unwrap();
+        }
+    });
+    assert_eq!(batches.await, 2);
 }
