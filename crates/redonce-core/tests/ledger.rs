@@ -12,7 +12,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use redonce_core::{
     command::Command,
-    ledger::{self, Answer, Batch, BatchId, Ledger, Program, Verdict},
+    ledger::{self, Answer, Batch, BatchId, Ledger, Verdict},
     resp::{self, Frames, Scanner},
 };
 use redonce_testkit::Server;
@@ -38,6 +38,29 @@ impl Wire {
         resp::write_command(&mut request, args);
         self.exchange(&request)
     }
+
+    fn open(&mut self, key: &str) -> Ledger {
+        let (mut request, ttl) = (Vec::new(), Duration::from_secs(600));
+        let ledger = Ledger::open(&mut request, key.into(), ttl, 1024, Instant::now());
+        assert_eq!(resp::integer(&self.exchange(&request)), Some(1));
+        ledger
+    }
+
+    fn answer(&mut self, request: &[u8]) -> Answer {
+        Answer::of(&self.exchange(request))
+    }
+
+    fn settle(&mut self, ledger: &Ledger, batches: &[BatchId]) -> Vec<Verdict> {
+        let mut request = Vec::new();
+        ledger.write_settle(&mut request, batches);
+        ledger::verdicts(&self.exchange(&request), batches).unwrap()
+    }
+}
+
+fn start() -> (Server, Wire) {
+    let server = Server::start();
+    let wire = Wire(TcpStream::connect(server.addr()).unwrap());
+    (server, wire)
 }
 
 #[derive(Debug)]
@@ -72,11 +95,7 @@ struct Schedule<'a> {
 
 impl Schedule<'_> {
     fn connection(&mut self) {
-        let (mut open, now) = (Vec::new(), Instant::now());
-        let key = format!("ledger:{}", self.rng.u128(..)).into_bytes();
-        let mut ledger = Ledger::open(&mut open, key, Duration::from_secs(600), 1024, now);
-        assert_eq!(resp::integer(&self.wire.exchange(&open)), Some(1));
-
+        let mut ledger = self.wire.open(&format!("ledger:{}", self.rng.u128(..)));
         let mut unanswered: VecDeque<(BatchId, Vec<u32>)> = VecDeque::new();
         let (mut requests, mut replies) = (VecDeque::new(), VecDeque::new());
         for _ in 0..self.rng.usize(1..30) {
@@ -199,14 +218,12 @@ fn batch(ledger: &mut Ledger, calls: &[u32]) -> (Vec<u8>, BatchId) {
         ledger::write_lone(&mut item, &Command::new([b"RPUSH", &b"ran"[..], call.as_bytes()]));
         batch.push(&item);
     }
-    let id = ledger.write_batch(&mut request, Program::lone(), &mut batch, Instant::now());
+    let id = ledger.write_batch(&mut request, None, &mut batch, Instant::now());
     (request, id)
 }
 
 fn explore(fence: bool) -> Tally {
-    let server = Server::start();
-    let (mut wire, mut tally) =
-        (Wire(TcpStream::connect(server.addr()).unwrap()), Tally::default());
+    let ((server, mut wire), mut tally) = (start(), Tally::default());
     for seed in 0..200 {
         wire.run(&[b"FLUSHALL"]);
         let mut schedule = Schedule {
@@ -226,6 +243,9 @@ fn explore(fence: bool) -> Tally {
         }
         assert_eq!(schedule.told.len(), 40);
         schedule.judge();
+        for key in server.query::<Vec<String>>("KEYS ledger:*") {
+            assert!(server.query::<i64>(&format!("TTL {key}")) > 0, "seed {seed}");
+        }
     }
     tally
 }
@@ -242,4 +262,54 @@ fn no_schedule_repeats_a_write_or_gives_an_untrue_outcome() {
 fn without_the_fence_the_same_schedules_do_both() {
     let tally = explore(false);
     assert!(tally.repeats > 0 && tally.untrue > 0, "{tally:?}");
+}
+
+#[test]
+fn a_batch_out_of_step_leaves_the_count_as_it_was() {
+    let (server, mut wire) = start();
+    let mut ledger = wire.open("ledger");
+    let [(first, a), (_, b), (third, c)] = [1, 2, 3].map(|call| batch(&mut ledger, &[call]));
+
+    assert!(matches!(wire.answer(&first), Answer::Ran(_)));
+    for stray in [&first, &third, &third] {
+        assert!(matches!(wire.answer(stray), Answer::Stale));
+    }
+    let verdicts = wire.settle(&ledger, &[a, b, c]);
+    assert!(matches!(verdicts[..], [Verdict::Ran(_), Verdict::NeverRan, Verdict::NeverRan]));
+    assert_eq!(server.query::<Vec<u32>>("LRANGE ran 0 -1"), [1]);
+}
+
+#[test]
+fn a_count_that_a_refused_batch_could_not_delete_lets_no_batch_in_and_proves_nothing() {
+    let (server, mut wire) = start();
+    let mut ledger = wire.open("ledger");
+    let (request, id) = batch(&mut ledger, &[1]);
+    assert!(matches!(wire.answer(&request), Answer::Ran(_)));
+    server.run("DEL ledger");
+
+    server.run("ACL SETUSER default -hdel");
+    for _ in 0..3 {
+        assert!(matches!(wire.answer(&request), Answer::Stale));
+    }
+    assert_eq!(server.query::<String>("HGET ledger live"), "0");
+    server.run("ACL SETUSER default +hdel");
+
+    assert!(matches!(wire.settle(&ledger, &[id])[..], [Verdict::Unknown]));
+    assert_eq!(server.query::<Vec<String>>("KEYS *"), ["ran"]);
+    assert_eq!(server.query::<Vec<u32>>("LRANGE ran 0 -1"), [1]);
+}
+
+#[test]
+fn a_full_server_is_fenced_and_settles_the_same_way_twice() {
+    let (server, mut wire) = start();
+    let mut ledger = wire.open("ledger");
+    let [(first, a), (second, b)] = [1, 2].map(|call| batch(&mut ledger, &[call]));
+    assert!(matches!(wire.answer(&first), Answer::Ran(_)));
+
+    server.run("CONFIG SET maxmemory 1");
+    assert!(wire.run(&[b"SET", b"k", b"v"]).starts_with(b"-OOM"));
+    for _ in 0..2 {
+        assert!(matches!(wire.settle(&ledger, &[a, b])[..], [Verdict::Ran(_), Verdict::NeverRan]));
+        assert!(matches!(wire.answer(&second), Answer::Stale));
+    }
 }

@@ -141,7 +141,8 @@ async fn permissions(client: &Client, report: &mut Report) {
         refused |= event.kind == EventKind::Unprotected;
     }
     if refused && client.config().default_pool().writes == Writes::ExactlyOnce {
-        let fix = format!("allow +eval +evalsha +hset +hmget +hdel +pexpire on ~{prefix}*");
+        let fix =
+            format!("allow +eval +evalsha +hincrby +hset +hmget +hdel +pexpire on ~{prefix}*");
         return report.error(
             "ledger-blocked",
             None,

@@ -1,4 +1,4 @@
--- The end of every batch: run its calls, store the receipt, and answer with one reply a call.
+-- Runs a batch's calls, and gathers one reply for each.
 -- Every function, and every outer local that one uses, is an allocation on each run. So the loop
 -- stands at the top level.
 
@@ -35,7 +35,7 @@ local function while_exact(call, words, i, name, width, list, first, last)
   end
 end
 
-local replies, i, taken = {}, 6, 1
+local replies, i, taken = {}, 5, 1
 -- Where replies go: a pipeline has a list of its own, until its elements end.
 local list, count, pipeline_end = replies, 0, nil
 -- Whether every reply is an exact integer or a status.
@@ -105,25 +105,3 @@ while batch[i] do
     list, count, pipeline_end = replies, #replies, nil
   end
 end
-
-local receipt = not unpackable and cmsgpack.pack(n, replies)
-if not receipt or #receipt > receipt_cap then
-  -- Keep what fits, so that one large reply does not cost other callers theirs.
-  local kept, room = {}, receipt_cap
-  for k, reply in ipairs(replies) do
-    local size = unpackable and unpackable[reply] and math.huge or #cmsgpack.pack(reply)
-    if size <= 16 or size <= room then
-      kept[k], room = reply, room - size
-    else
-      kept[k] = { ok = '\1?' }
-    end
-  end
-  receipt, plain = cmsgpack.pack(n, kept), false
-end
-
--- If the batch deleted its own ledger, this has just created a key without a TTL: take it back.
-if call('hset', ledger, field, receipt) == 1 and not call('hmget', ledger, 'high')[1] then
-  call('pexpire', ledger, '0')
-end
--- The server spends more on turning a table into a reply than the client does on a plain receipt.
-return plain and receipt or replies

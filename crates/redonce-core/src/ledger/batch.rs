@@ -1,7 +1,7 @@
 //! Gathers calls' items into the arguments of one batch.
 //!
-//! The first argument is a row of MessagePack values: the previous batch's number, its own, its
-//! receipt's field, a TTL to set or `false`, the receipt's size cap, and then the items' elements.
+//! The first argument is a row of MessagePack values: the batch's number, its receipt's field, a
+//! TTL to set or `false`, the receipt's size cap, and then the items' elements.
 //!
 //! A large word follows as an argument of its own, and `true` stands in its place. The server
 //! hashes every byte of each string that it makes, and would otherwise make that one twice. An
@@ -16,6 +16,8 @@ use crate::resp::{write_bulk, write_header};
 const LARGE: usize = 512;
 /// Lua unpacks a row onto its stack, which is cheap but bounded. More elements go in an array.
 const MOST_IN_A_ROW: usize = 4000;
+/// A command with more elements gains nothing from `single.lua`, which unpacks them twice.
+const MOST_IN_A_SINGLE: usize = 12;
 /// What a run's head holds for each of its commands.
 const ONE_COMMAND: u32 = 16_384;
 /// A head always takes five bytes, so that it can rise in place.
@@ -137,6 +139,14 @@ impl Batch {
         Some(())
     }
 
+    /// Whether it is one short command, which came from [`write_lone`](super::write_lone).
+    pub(super) fn is_single(&self) -> bool {
+        let head = self.packed.get(1..).and_then(<[u8]>::first_chunk);
+        self.run == Some(0)
+            && self.elements <= MOST_IN_A_SINGLE
+            && head.is_some_and(|head| u32::from_be_bytes(*head) / ONE_COMMAND == 1)
+    }
+
     /// How many arguments [`drain_into`](Self::drain_into) appends.
     pub(super) fn arguments(&self) -> usize {
         1 + self.large_words
@@ -152,9 +162,10 @@ impl Batch {
     ) {
         let mut head = Vec::with_capacity(64);
         if self.elements > MOST_IN_A_ROW {
-            let _ = encode::write_array_len(&mut head, 5 + self.elements as u32);
+            let _ = encode::write_array_len(&mut head, 4 + self.elements as u32);
         }
-        [n - 1, n, field.into()].into_iter().for_each(|number| digits(&mut head, number));
+        let _ = encode::write_uint(&mut head, n);
+        digits(&mut head, field);
         match ttl_ms {
             Some(ttl_ms) => digits(&mut head, ttl_ms),
             None => head.push(Marker::False.to_u8()),

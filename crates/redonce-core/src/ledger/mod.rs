@@ -24,6 +24,9 @@ use crate::resp::{self, Frames, write_bulk, write_command, write_header};
 const OPEN: &str = include_str!("open.lua");
 const SETTLE: &str = include_str!("settle.lua");
 
+/// The opening counts as the first batch, so no batch has the number that a missing count rises to.
+const OPENING: u64 = 1;
+
 /// How many programs a ledger remembers having sent. Others are sent again in full.
 const MAX_LOADED: usize = 256;
 
@@ -97,7 +100,7 @@ impl Ledger {
             key,
             ttl,
             receipt_cap,
-            last: 0,
+            last: OPENING,
             fields_in_use: 0,
             refreshed: now,
             loaded: Vec::new(),
@@ -129,11 +132,12 @@ impl Ledger {
         now.saturating_duration_since(self.refreshed) > self.ttl.saturating_mul(2)
     }
 
-    /// Appends `batch` as the next one, and empties it. The ledger must have room.
+    /// Appends `batch` as the next one, and empties it. The ledger must have room. A batch needs
+    /// a `program` unless it holds only lone commands.
     pub fn write_batch(
         &mut self,
         out: &mut Vec<u8>,
-        program: &Program,
+        program: Option<&Program>,
         batch: &mut Batch,
         now: Instant,
     ) -> BatchId {
@@ -146,6 +150,8 @@ impl Ledger {
             self.refreshed = now;
         }
 
+        let program = program
+            .unwrap_or_else(|| if batch.is_single() { Program::single() } else { Program::lone() });
         // A ledger's first use of a program carries the source, so it gets through any SCRIPT FLUSH.
         write_header(out, b'*', 4 + batch.arguments());
         if self.loaded.contains(&program.sha) {
@@ -187,13 +193,13 @@ impl Ledger {
 
 /// Judges the reply to settling `batches`. Unless the fence held, it proves nothing.
 pub fn verdicts(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
-    let number = |frame: &Bytes| str::from_utf8(resp::blob(frame)?).ok()?.parse::<u64>().ok();
+    let digits = |frame: &Bytes| str::from_utf8(resp::blob(frame)?).ok()?.parse::<u64>().ok();
     let mut found = resp::elements(reply)?;
-    let high = number(&found.next()?);
+    let high = digits(&found.next()?);
     let judge = |batch: &BatchId| {
         let receipt = found.next().and_then(|receipt| {
             let mut parts = resp::elements(&receipt)?;
-            number(&parts.next()?).filter(|&n| n == batch.n)?;
+            resp::integer(&parts.next()?).filter(|&n| u64::try_from(n) == Ok(batch.n))?;
             resp::elements(&parts.next()?)
         });
         match (high, receipt) {
@@ -225,7 +231,11 @@ impl Answer {
             "ERR READONLY ",
         ];
         let Some(text) = resp::error_text(reply) else {
-            let replies = resp::elements(reply).or_else(|| receipt::replies(resp::blob(reply)?));
+            let replies = match reply.first() {
+                Some(b':') => Some(Frames(reply.clone())),
+                Some(b'$') => resp::blob(reply).and_then(receipt::replies),
+                _ => resp::elements(reply),
+            };
             return replies.map_or(Self::Unclear, Self::Ran);
         };
         let starts = |code: &str| text.starts_with(code.as_bytes());

@@ -12,13 +12,19 @@ pub fn sha(source: &[u8]) -> Sha {
     hex
 }
 
+// A program is one chunk of these parts, so each sees the locals of those before it.
+const SINGLE_HEAD: &str = include_str!("single_head.lua");
+const BATCH_HEAD: &str = include_str!("batch_head.lua");
 const GUARD: &str = include_str!("guard.lua");
+const MEND: &str = include_str!("mend.lua");
 const SCRIPT: &str = include_str!("script.lua");
 const GROUP: &str = include_str!("group.lua");
+const SINGLE: &str = include_str!("single.lua");
 const BATCH: &str = include_str!("batch.lua");
+const RECEIPT: &str = include_str!("receipt.lua");
 
-/// A batch runner. Lua builds every function anew on each run, so there are three sizes: for
-/// lone commands, for groups too, and for groups with one user's script.
+/// A batch runner. Lua builds every function anew on each run, so there are four sizes: for one
+/// command, for lone commands, for groups too, and for groups with one user's script.
 #[derive(Debug)]
 pub struct Program {
     pub(super) source: Vec<u8>,
@@ -31,17 +37,29 @@ impl Program {
         Self { sha: sha(&source), source, script }
     }
 
+    fn of(parts: &[&str]) -> Self {
+        Self::new(parts.concat().into(), None)
+    }
+
+    /// Runs one short command only.
+    pub(super) fn single() -> &'static Program {
+        static ONE: LazyLock<Program> =
+            LazyLock::new(|| Program::of(&[SINGLE_HEAD, GUARD, MEND, SINGLE, RECEIPT]));
+        &ONE
+    }
+
     /// Runs lone commands only.
-    pub fn lone() -> &'static Program {
+    pub(super) fn lone() -> &'static Program {
         static LONE: LazyLock<Program> =
-            LazyLock::new(|| Program::new([GUARD, BATCH].concat().into(), None));
+            LazyLock::new(|| Program::of(&[BATCH_HEAD, GUARD, MEND, BATCH, RECEIPT]));
         &LONE
     }
 
     /// Runs everything but scripts.
     pub fn groups() -> Arc<Program> {
-        static GROUPS: LazyLock<Arc<Program>> =
-            LazyLock::new(|| Arc::new(Program::new([GUARD, GROUP, BATCH].concat().into(), None)));
+        static GROUPS: LazyLock<Arc<Program>> = LazyLock::new(|| {
+            Arc::new(Program::of(&[BATCH_HEAD, GUARD, MEND, GROUP, BATCH, RECEIPT]))
+        });
         GROUPS.clone()
     }
 
@@ -56,17 +74,15 @@ impl Program {
             return None;
         }
         let name = sha(source);
-        let parts: [&[u8]; 9] = [
+        let runner = [BATCH_HEAD, GUARD, MEND, SCRIPT, GROUP, BATCH, RECEIPT].concat();
+        let parts: [&[u8]; 6] = [
             // On the first line, so that errors keep their line numbers.
             b"local script = function(KEYS, ARGV, redis, ...) ",
             source,
             b"\nend\nlocal SHA = '",
             &name,
             b"'\n",
-            GUARD.as_bytes(),
-            SCRIPT.as_bytes(),
-            GROUP.as_bytes(),
-            BATCH.as_bytes(),
+            runner.as_bytes(),
         ];
         Some(Self::new(parts.concat(), Some(name)))
     }

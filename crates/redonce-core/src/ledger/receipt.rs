@@ -10,7 +10,7 @@ const STATUS: &[u8] = b"\x81\xa2ok";
 /// The replies in `receipt`, as the server would have written them.
 pub(super) fn replies(mut receipt: &[u8]) -> Option<Frames> {
     let input = &mut receipt;
-    let _number = string(input)?;
+    let _number: u64 = decode::read_int(input).ok()?;
     let count = decode::read_array_len(input).ok()?;
     let mut out = Vec::with_capacity(4 * input.len());
     for _ in 0..count {

@@ -46,7 +46,7 @@ local function run_script(keys, args, db)
   local ok, reply = xpcall(function() return (script(keys, args, api)) end, describe)
 
   -- No ledger in sight may mean that the script selected another database.
-  if not call('hmget', ledger, 'high')[1] then
+  if not call('hmget', ledger, 'live')[1] then
     call('select', db)
   end
 

@@ -139,7 +139,7 @@ impl Wire {
 
         if let (Some(timeout), Some((ledger, _))) = (draft.timeout.take(), &mut self.ledger) {
             let program = draft.program.take();
-            let program = program.as_deref().unwrap_or_else(|| Program::lone());
+            let program = program.as_deref();
             let id = ledger.write_batch(&mut self.conn.out, program, &mut draft.batch, now);
             self.launch(
                 Cargo::Batch(id, draft.tickets.drain(..).collect()),

@@ -292,7 +292,7 @@ impl Observer {
             pool = &*self.pool,
             node,
             "writes fall back to at-most-once: the server refused `{}` on the ledger. Allow \
-             +eval +evalsha +hset +hmget +hdel +pexpire on ~{prefix}* ({})",
+             +eval +evalsha +hincrby +hset +hmget +hdel +pexpire on ~{prefix}* ({})",
             refusal.command,
             refusal.error,
         );

@@ -11,6 +11,7 @@ async fn without_a_permission_writes_fall_back_with_a_warning_that_names_it() {
         ("~* +@all -@scripting", "`eval`"),
         ("~* +@all -evalsha", "`evalsha`"),
         ("~* +@all -hdel", "`hdel`"),
+        ("~* +@all -hincrby", "`hincrby`"),
         ("~shop:* +@all", "`eval`"),
     ] {
         let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
@@ -55,7 +56,7 @@ async fn a_server_without_scripts_still_takes_writes() {
 
 #[tokio::test]
 async fn the_documented_permissions_are_enough() {
-    let rules = "~shop:* ~redonce:* +incr +eval +evalsha +hset +hmget +hdel +pexpire";
+    let rules = "~shop:* ~redonce:* +incr +eval +evalsha +hincrby +hset +hmget +hdel +pexpire";
     let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
     let relay = Relay::to(&server).await;
     let client =

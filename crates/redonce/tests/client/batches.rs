@@ -89,6 +89,35 @@ async fn any_mix_of_writes_and_word_lengths_answers_as_it_does_bare() {
 }
 
 #[tokio::test]
+async fn a_write_on_its_own_answers_as_it_does_bare_and_from_its_receipt() {
+    let (server, relay, mut client) = setup(patient).await;
+    let other = Server::start();
+    let mut direct = bare(other.url()).await;
+
+    let mut writes = writes(&mut fastrand::Rng::with_seed(0));
+    // On both sides of the largest exact integer, and of the most words that go without a table.
+    let edges = [0, -1, 1 << 32, (1 << 53) - 1, 1 << 53, 1 - (1 << 53), -1 << 53, i64::MIN];
+    writes.extend(edges.map(|by| cmd("HINCRBY edges").arg(by).arg(by).take()));
+    writes.extend((1..14).map(|words| cmd("RPUSH words").arg(Vec::from_iter(0..words)).take()));
+    writes.extend(["SET k v PX 60000", "SET k w NX", "LPOP words 200"].map(cmd));
+
+    for cut in [false, true] {
+        for write in &writes {
+            if cut {
+                relay.cut_next_reply();
+            }
+            let ours = client.req_packed_command(write).await.unwrap();
+            assert_eq!(ours, direct.req_packed_command(write).await.unwrap(), "{write:?}");
+        }
+        server.run("DEL edges");
+        other.run("DEL edges");
+    }
+    let (stats, cuts) = (client.stats(), writes.len());
+    assert_eq!((relay.faults(), stats.unprotected), (cuts, 0));
+    assert!(stats.recovered > cuts as u64 / 3, "{stats:?}");
+}
+
+#[tokio::test]
 async fn a_long_run_answers_as_it_does_bare_wherever_an_odd_reply_falls() {
     let start = || Server::builder().config("user shop on >pw ~shop:* ~redonce:* +@all").start();
     let (server, other) = (start(), start());
