@@ -141,8 +141,7 @@ async fn permissions(client: &Client, report: &mut Report) {
         refused |= event.kind == EventKind::Unprotected;
     }
     if refused && client.config().default_pool().writes == Writes::ExactlyOnce {
-        let fix =
-            format!("allow +eval +evalsha +hincrby +hset +hmget +hdel +pexpire on ~{prefix}*");
+        let fix = format!("allow {} on ~{prefix}*", redonce_core::ledger::PERMISSIONS);
         return report.error(
             "ledger-blocked",
             None,

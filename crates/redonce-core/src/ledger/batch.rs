@@ -16,7 +16,7 @@ use crate::resp::{write_bulk, write_header};
 const LARGE: usize = 512;
 /// Lua unpacks a row onto its stack, which is cheap but bounded. More elements go in an array.
 const MOST_IN_A_ROW: usize = 4000;
-/// A command with more elements gains nothing from `single.lua`, which unpacks them twice.
+/// `single.lua` may unpack a command's elements twice, so it takes only short commands.
 const MOST_IN_A_SINGLE: usize = 12;
 /// What a run's head holds for each of its commands.
 const ONE_COMMAND: u32 = 16_384;

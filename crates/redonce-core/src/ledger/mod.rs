@@ -21,6 +21,9 @@ pub use reply::Reply;
 
 use crate::resp::{self, Frames, write_bulk, write_command, write_header};
 
+/// The ACL rules that a ledger needs on its key.
+pub const PERMISSIONS: &str = "+eval +evalsha +hincrby +hset +hmget +hdel +pexpire";
+
 const OPEN: &str = include_str!("open.lua");
 const SETTLE: &str = include_str!("settle.lua");
 

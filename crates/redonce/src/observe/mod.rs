@@ -14,7 +14,10 @@ use latency::Latency;
 pub(crate) use meters::{Count, Held, Level};
 use metrics::{Gauge, Histogram, Label, Unit};
 use parking_lot::Mutex;
-use redonce_core::{budget::Budget, ledger::Refusal};
+use redonce_core::{
+    budget::Budget,
+    ledger::{PERMISSIONS, Refusal},
+};
 use tokio::sync::broadcast;
 
 use crate::{
@@ -292,7 +295,7 @@ impl Observer {
             pool = &*self.pool,
             node,
             "writes fall back to at-most-once: the server refused `{}` on the ledger. Allow \
-             +eval +evalsha +hincrby +hset +hmget +hdel +pexpire on ~{prefix}* ({})",
+             {PERMISSIONS} on ~{prefix}* ({})",
             refusal.command,
             refusal.error,
         );
