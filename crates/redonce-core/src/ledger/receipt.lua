@@ -21,7 +21,9 @@ else
 end
 
 -- If the batch deleted its own ledger, this has just created a key without a TTL: take it back.
-if call('hset', ledger, field, receipt) == 1 and not call('hmget', ledger, 'live')[1] then
+-- A ledger that takes no receipt goes too, so that the next opening tells the client why.
+local added = call('hset', ledger, field, receipt)
+if added ~= 0 and (added ~= 1 or not call('hmget', ledger, 'live')[1]) then
   call('pexpire', ledger, '0')
 end
 -- The server spends more on turning a table into a reply than the client does on a plain receipt.

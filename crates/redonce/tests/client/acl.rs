@@ -12,6 +12,7 @@ async fn without_a_permission_writes_fall_back_with_a_warning_that_names_it() {
         ("~* +@all -evalsha", "`evalsha`"),
         ("~* +@all -hdel", "`hdel`"),
         ("~* +@all -hincrby", "`hincrby`"),
+        ("~* +@all -hset", "`hset`"),
         ("~shop:* +@all", "`eval`"),
     ] {
         let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
@@ -41,6 +42,23 @@ async fn without_a_permission_writes_fall_back_with_a_warning_that_names_it() {
             );
         }
         assert_eq!(server.get("shop:n"), 4);
+    }
+}
+
+#[tokio::test]
+async fn a_permission_taken_from_a_running_client_is_named_by_its_second_write() {
+    for command in ["hincrby", "hset"] {
+        let (logs, _guard) = capture_logs();
+        let (server, _relay, client) = setup(patient).await;
+        server.run(&format!("ACL SETUSER default -{command}"));
+
+        for n in 1..=2 {
+            assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), n, "{command}");
+        }
+        let (logs, refused) = (logs(), format!("`{command}`"));
+        let warns = |line: &str| line.contains("at-most-once") && line.contains(&refused);
+        assert!(logs.lines().any(warns), "{logs}");
+        assert!(client.stats().unprotected >= 1);
     }
 }
 
