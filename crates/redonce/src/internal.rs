@@ -61,10 +61,11 @@ pub fn is_cluster(client: &Client) -> bool {
     client.pool.router.is_cluster()
 }
 
-/// A client like `base` with connections of its own. A named user's keys get a prefix of their own.
+/// A client like `base` with connections of its own, on which requests gather. A named user's keys
+/// get a prefix of their own.
 pub fn log_in(base: &Client, login: &Login) -> RedisResult<Client> {
     let (mut config, mut connector) = (base.config().clone(), base.pool.env.connector.clone());
-    (connector.db, connector.resp3) = (login.db, login.resp3);
+    (connector.db, connector.resp3, config.gathers) = (login.db, login.resp3, true);
     if !login.lent {
         let (user, password) = login.credentials.clone().unzip();
         (connector.username, connector.password) =

@@ -50,6 +50,8 @@ pub struct Config {
     caches: BTreeMap<String, CacheSettings>,
     default_cache: CacheSettings,
     pub(crate) lines: file::Lines,
+    /// Set for the proxy, whose requests come in a trickle: see `link/gather.rs`.
+    pub(crate) gathers: bool,
 }
 
 impl Config {
@@ -182,6 +184,14 @@ impl ConfigBuilder {
             caches.insert(name, settings);
         }
         let default_cache = unset.fill(&unset, "")?;
-        Ok(Config { endpoint, server, pools, caches, default_cache, lines: file::Lines::new() })
+        Ok(Config {
+            endpoint,
+            server,
+            pools,
+            caches,
+            default_cache,
+            lines: file::Lines::new(),
+            gathers: false,
+        })
     }
 }

@@ -92,6 +92,9 @@ impl Driver {
         let more = live.as_mut().map(|wire| wire.receive(cx, limit, &link.site, outbox));
         if !outbox.results.is_empty() {
             link.site.served();
+            if link.site.env.config.gathers {
+                live.iter_mut().for_each(Wire::time_round_trip);
+            }
         }
         retired.retain_mut(|Retired { wire, price }| {
             let (time, fault) = match wire.receive(cx, None, &link.site, outbox) {
@@ -196,6 +199,7 @@ impl Driver {
             return true;
         }
         let written = match (live, flushed) {
+            (Some(wire), Some(Poll::Ready(Ok(())))) if wire.gathers(&state.table) => Ok(()),
             (Some(wire), Some(Poll::Ready(Ok(())))) => {
                 // A bare write into a closed connection would be Unknown for nothing.
                 let wary = wire.flights.is_empty()

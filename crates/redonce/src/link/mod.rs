@@ -5,6 +5,7 @@
 
 mod dialler;
 mod driver;
+mod gather;
 mod miss;
 mod pace;
 mod receive;

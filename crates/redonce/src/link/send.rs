@@ -154,7 +154,7 @@ impl Wire {
         }
     }
 
-    /// Whether `fill` would get anywhere now.
+    /// Whether a slice would go now.
     pub(super) fn can_send(&self, table: &mut Table) -> bool {
         let ledger_waits = self.ledger.as_ref().is_some_and(|(ledger, phase)| match phase {
             Phase::Opening => true,
@@ -163,7 +163,7 @@ impl Wire {
         });
         let goes =
             |(_, slot): (_, &mut Slot)| !(ledger_waits && matches!(slot.job.kind, Kind::Protected));
-        self.conn.is_flushed() && table.front().is_some_and(goes)
+        self.conn.is_flushed() && !self.gathers(table) && table.front().is_some_and(goes)
     }
 
     #[inline(always)]

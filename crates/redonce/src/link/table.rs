@@ -215,6 +215,14 @@ impl Table {
         }
     }
 
+    /// The attempts to send, in their order.
+    pub(super) fn queued(&self) -> impl Iterator<Item = &Slot> {
+        self.queue.iter().filter_map(|ticket| {
+            let slot = &self.slots[ticket.index as usize];
+            (slot.generation == ticket.generation && slot.is_waiting()).then_some(slot)
+        })
+    }
+
     #[inline]
     pub(super) fn pop_front(&mut self) {
         self.queue.pop_front();

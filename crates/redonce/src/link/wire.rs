@@ -56,6 +56,8 @@ pub(super) struct Wire {
     /// No flight expires earlier.
     pub(super) next_expiry: Option<Instant>,
     pub(super) last_sent: Instant,
+    /// Whether it has had a round trip so short that requests may gather behind its flights.
+    pub(super) near: bool,
     /// Whether it has answered an attempt, and so was more than a handshake.
     pub(super) served: bool,
     /// Set once it is retired: how many of its batches have had no reply.
@@ -116,6 +118,7 @@ impl Wire {
             stillborn: 0,
             next_expiry: None,
             last_sent: now,
+            near: false,
             served: false,
             in_doubt: None,
         }

@@ -12,6 +12,7 @@ mod connections;
 mod dedicated;
 mod drop_in;
 mod fidelity;
+mod gather;
 mod history;
 mod idempotency;
 mod manual;
