@@ -145,6 +145,15 @@ impl Cluster {
         while let Some(key) = left() {
             self.migrate_key(&key, from, to);
         }
+        // The new owner takes an epoch above those it knows. Were that below the old owner's, a
+        // message still on its way would take the slot back, and they would disagree for good.
+        let epoch = |at: usize, field: &str| {
+            let info = self.members[at].server.query::<String>("CLUSTER INFO");
+            info.lines().find_map(|line| line.strip_prefix(field)?.parse::<u64>().ok())
+        };
+        wait("the new owner knows the old one's epoch", || {
+            epoch(to, "cluster_current_epoch:") >= epoch(from, "cluster_my_epoch:")
+        });
         let others = (0..self.members.len())
             .filter(|&at| at != to && at != from && self.members[at].is_primary());
         for at in [to, from].into_iter().chain(others) {
