@@ -158,7 +158,7 @@ impl Server {
     /// A field of `INFO`.
     pub fn info(&self, field: &str) -> Option<String> {
         let info: String = self.try_query("INFO all").ok()?;
-        info.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.into()))
+        info_field(&info, field).map(Into::into)
     }
 
     /// How often it has run `command`, in scripts too.
@@ -228,6 +228,11 @@ impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Server").field("port", &self.port).finish_non_exhaustive()
     }
+}
+
+/// A field in the reply to `INFO` or `CLUSTER INFO`.
+pub(crate) fn info_field<'a>(info: &'a str, field: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
 }
 
 /// Any bytes as one word of a configuration file.

@@ -1,7 +1,7 @@
 use redis::Value;
 
 use super::{Member, wait};
-use crate::{Server, ServerBuilder};
+use crate::{Server, ServerBuilder, server::info_field};
 
 const SLOTS: usize = 16_384;
 
@@ -149,10 +149,10 @@ impl Cluster {
         // message still on its way would take the slot back, and they would disagree for good.
         let epoch = |at: usize, field: &str| {
             let info = self.members[at].server.query::<String>("CLUSTER INFO");
-            info.lines().find_map(|line| line.strip_prefix(field)?.parse::<u64>().ok())
+            info_field(&info, field)?.parse::<u64>().ok()
         };
         wait("the new owner knows the old one's epoch", || {
-            epoch(to, "cluster_current_epoch:") >= epoch(from, "cluster_my_epoch:")
+            epoch(to, "cluster_current_epoch") >= epoch(from, "cluster_my_epoch")
         });
         let others = (0..self.members.len())
             .filter(|&at| at != to && at != from && self.members[at].is_primary());

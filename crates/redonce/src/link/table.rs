@@ -92,6 +92,12 @@ impl Slot {
         matches!(self.stage, Stage::Queued | Stage::Sent)
     }
 
+    /// Whether it still holds the attempt that `ticket` names, with no result yet.
+    #[inline]
+    fn waits_for(&self, ticket: Ticket) -> bool {
+        self.generation == ticket.generation && self.is_waiting()
+    }
+
     fn is_for_task_of(&self, other: &Self) -> bool {
         self.waker.as_ref().zip(other.waker.as_ref()).is_some_and(|(a, b)| a.will_wake(b))
     }
@@ -192,7 +198,7 @@ impl Table {
     #[inline]
     pub(super) fn waiting(&mut self, ticket: Ticket) -> Option<&mut Slot> {
         let slot = &mut self.slots[ticket.index as usize];
-        (slot.generation == ticket.generation && slot.is_waiting()).then_some(slot)
+        slot.waits_for(ticket).then_some(slot)
     }
 
     /// Gives an attempt its result, unless it has one or is gone. The first result wins.
@@ -219,7 +225,7 @@ impl Table {
     pub(super) fn queued(&self) -> impl Iterator<Item = &Slot> {
         self.queue.iter().filter_map(|ticket| {
             let slot = &self.slots[ticket.index as usize];
-            (slot.generation == ticket.generation && slot.is_waiting()).then_some(slot)
+            slot.waits_for(*ticket).then_some(slot)
         })
     }
 
@@ -236,7 +242,7 @@ impl Table {
         let suits = |ticket: &Ticket| {
             let slot = slot_of(ticket);
             match slot.job.kind {
-                _ if slot.generation != ticket.generation || !slot.is_waiting() => true,
+                _ if !slot.waits_for(*ticket) => true,
                 Kind::Protected => {
                     aside.push(*ticket);
                     aside.len() < FEW_WRITES
