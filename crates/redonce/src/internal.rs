@@ -13,10 +13,10 @@ pub use crate::dedicated::topics::{Delivery, TopicKind};
 use crate::{
     Cause, Client, Config, ConfigError, PoolSettings,
     call::{self, Answer, Committed},
-    config::Secret,
+    config::{Address, Secret},
     dedicated::{Session, topics::Topics},
     error::Failure,
-    net::{Address, Connector},
+    net::Connector,
 };
 
 /// Who a client of the sidecar is to the server.

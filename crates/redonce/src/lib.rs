@@ -52,8 +52,8 @@ pub use breaker::{Breaker, Pass};
 pub use cache::{BoxError, Cache, CacheError, CacheStats, Cached, Codec, Json, Source};
 pub use client::Client;
 pub use config::{
-    CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, PoolOptions, PoolSettings,
-    ReadFrom, Writes,
+    BehindUrl, CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, PoolOptions,
+    PoolSettings, ReadFrom, Writes,
 };
 pub use dedicated::{Dedicated, Notice, Subscriber};
 pub use error::{Cause, Outcome};

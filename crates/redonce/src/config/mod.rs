@@ -1,5 +1,6 @@
 //! Settings, from TOML or from code.
 
+mod address;
 mod cache;
 mod error;
 mod file;
@@ -11,9 +12,11 @@ mod value;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
+pub(crate) use address::Address;
 pub use cache::{CacheOptions, CacheSettings};
 pub use error::ConfigError;
 pub use pool::{PoolOptions, PoolSettings, ReadFrom, Writes};
+pub use server::BehindUrl;
 use server::ServerOptions;
 pub(crate) use server::ServerSettings;
 pub(crate) use url::Endpoint;

@@ -66,7 +66,7 @@ macro_rules! section {
                 &self,
                 parent: &Self,
                 prefix: &str,
-            ) -> Result<$settings, $crate::ConfigError> {
+            ) -> Result<$settings, $crate::config::ConfigError> {
                 use $crate::config::{section::check, value::Value};
                 let settings = $settings {$(
                     $field: (self.$field.as_ref().or(parent.$field.as_ref()))

@@ -2,18 +2,34 @@
 
 use std::{env, fs, path::PathBuf, time::Duration};
 
+use redonce_core::names;
+
 use super::{
-    ConfigBuilder, ConfigError,
+    Address, ConfigBuilder, ConfigError,
     section::{check, positive, section},
     url::{self, Endpoint},
     value::Secret,
 };
-use crate::net::Address;
+
+/// What answers at the URL. Recovering a lost reply needs one server that holds every key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BehindUrl {
+    /// Each new connection is tested before its first write.
+    Detect,
+    /// One server holds every key, so nothing is tested.
+    OneServer,
+    /// A proxy spreads the keys over several servers, so a write is sent at most once.
+    Shards,
+}
+
+names!(BehindUrl: Detect = "detect", OneServer = "one-server", Shards = "shards");
 
 section! {
     pub(crate) struct ServerOptions;
     pub(crate) struct ServerSettings {
         "url" => url: Option<Secret> = None;
+        "behind_url" => behind_url: BehindUrl = BehindUrl::Detect;
         "username" => username: Option<String> = None;
         "password" => password: Option<Secret> = None;
         "password_env" => password_env: Option<String> = None;
@@ -142,6 +158,15 @@ impl ConfigBuilder {
         "sentinel.username" => sentinel_username(String) sentinel_username;
         /// The sentinels' password.
         "sentinel.password" => sentinel_password(String) sentinel_password Secret;
+    }
+
+    /// What answers at the URL, for a proxy that the test would misjudge: one that routes by key
+    /// prefix, or a database that is resharded under open connections.
+    ///
+    /// In a file: `behind_url`.
+    pub fn behind_url(mut self, behind: BehindUrl) -> Self {
+        self.server.behind_url = Some(behind);
+        self
     }
 
     /// What every key of redonce's own starts with.

@@ -4,8 +4,7 @@ use std::fmt;
 
 use redis::{ConnectionAddr, ConnectionInfo, ProtocolVersion};
 
-use super::value::Secret;
-use crate::net::Address;
+use super::{Address, value::Secret};
 
 const PERCENT_ENCODE: &str = "the user or password has a character that ends it early: \
     percent-encode it (# as %23, / as %2F, ? as %3F, @ as %40, % as %25), or use the `password` key";

@@ -2,10 +2,10 @@
 
 use std::{fmt, ops::Deref, path::PathBuf, time::Duration};
 
+use redonce_core::backoff::{Jitter, Strategy};
 use toml::de::DeValue;
 
-use super::{ReadFrom, Writes};
-use crate::{Jitter, Strategy};
+use super::{BehindUrl, ReadFrom, Writes};
 
 /// Keeps every sum of a clock reading and a few settings far from overflow.
 pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -149,7 +149,7 @@ macro_rules! choices {
     )*};
 }
 
-choices!(Strategy, Jitter, Writes, ReadFrom);
+choices!(Strategy, Jitter, Writes, ReadFrom, BehindUrl);
 
 /// Text that is never shown.
 #[derive(Clone, PartialEq, Eq)]

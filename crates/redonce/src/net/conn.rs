@@ -46,6 +46,9 @@ pub(crate) struct Conn {
     unflushed: bool,
     /// Whether the server said that it is part of a cluster.
     pub(crate) clustered: bool,
+    /// Whether the endpoint closes the connection on `HELLO`, so that this one was made without.
+    /// It is then a proxy such as twemproxy, which closes on every command that it does not know.
+    pub(crate) hello_unanswered: bool,
 }
 
 impl Conn {
@@ -59,6 +62,7 @@ impl Conn {
             written: 0,
             unflushed: false,
             clustered: false,
+            hello_unanswered: false,
         }
     }
 

@@ -1,17 +1,21 @@
 //! Makes a connection that is ready for commands.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use redonce_core::{ledger::plain_text, resp};
 use socket2::TcpKeepalive;
 use tokio::net::TcpStream;
 
-use super::{Address, Conn, conn::Stream};
+use super::{
+    Conn,
+    conn::Stream,
+    hello::{Hello, Suspects},
+};
 use crate::{
-    Cause, Config, ConfigError,
-    config::{Secret, ServerSettings},
-    error::{Fault, is_transient},
+    clock,
+    config::{Address, Config, ConfigError, Secret, ServerSettings},
+    error::{Cause, Fault, is_transient},
 };
 
 /// Finds a dead peer behind a blocked command, and keeps address translations alive.
@@ -27,6 +31,7 @@ pub(crate) struct Connector {
     /// Whether to use a cluster's node as if it stood alone.
     pub(crate) lone: bool,
     client_name: Option<String>,
+    suspects: Arc<Suspects>,
     #[cfg(feature = "tls")]
     tls: Option<super::tls::Tls>,
 }
@@ -41,6 +46,7 @@ impl Connector {
             resp3: endpoint.resp3,
             lone: false,
             client_name: server.client_name.clone(),
+            suspects: Arc::default(),
             #[cfg(feature = "tls")]
             tls: endpoint.tls.then(|| super::tls::Tls::new(server)).transpose()?,
         })
@@ -55,33 +61,87 @@ impl Connector {
 
     /// The caller bounds the time.
     pub(crate) async fn connect(&self, address: &Address) -> Result<Conn, Fault> {
-        let failed = |error| Fault::new(Cause::ConnectFailed, error);
-        let mut conn = Conn::new(self.open(address).await.map_err(failed)?);
+        let mut hello = self.suspects.approach(address, clock::now());
+        if self.resp3 && hello == Hello::Skip {
+            // Learnt by another login. RESP3 can't do without HELLO.
+            hello = Hello::Test;
+        }
+        // Each turn takes a more careful approach than the last, so there are at most three.
+        loop {
+            let stream = self.open(address).await;
+            let mut conn =
+                Conn::new(stream.map_err(|error| Fault::new(Cause::ConnectFailed, error))?);
+            hello = match (self.handshake(&mut conn, hello).await, hello) {
+                (Ok(()), _) => {
+                    if !conn.hello_unanswered {
+                        self.suspects.note(address, Hello::Send, clock::now());
+                    }
+                    return Ok(conn);
+                }
+                (Err(Unready::Refused(fault)), _) => return Err(fault),
+                // Whichever reply is missing: a close on HELLO can swallow that of AUTH too.
+                (Err(Unready::Closed { .. }), Hello::Send) => Hello::Test,
+                (Err(Unready::Closed { at: "HELLO", .. }), Hello::Test) if !self.resp3 => {
+                    Hello::Skip
+                }
+                (Err(Unready::Closed { at, error }), _) => {
+                    let advice = match at {
+                        "HELLO" => {
+                            " at HELLO 3: if it speaks only RESP2, remove `protocol` from `url`"
+                        }
+                        "SELECT" => {
+                            " at SELECT: if it has only database 0, remove the number from `url`"
+                        }
+                        _ => "",
+                    };
+                    return Err(Fault::new(Cause::ConnectFailed, format_args!("{error}{advice}")));
+                }
+            };
+            self.suspects.note(address, hello, clock::now());
+        }
+    }
 
-        // Always at least HELLO: a listener that accepts and stays silent is not a connection.
+    async fn handshake(&self, conn: &mut Conn, hello: Hello) -> Result<(), Unready> {
         let db = self.db.to_string();
-        let mut steps: Vec<Vec<&str>> = Vec::new();
+        let mut steps = Vec::new();
         if let Some(password) = &self.password {
-            steps.push(
-                ["AUTH"].into_iter().chain(self.username.as_deref()).chain([&**password]).collect(),
-            );
+            steps.push((
+                "AUTH",
+                self.username.as_deref().into_iter().chain([&**password]).collect(),
+            ));
         }
-        steps.push(vec!["HELLO", if self.resp3 { "3" } else { "2" }]);
-        steps.extend((self.db != 0).then(|| vec!["SELECT", &db]));
-        steps.extend(self.client_name.as_ref().map(|name| vec!["CLIENT", "SETNAME", name]));
-        for step in &steps {
-            let args: Vec<_> = step.iter().map(|word| word.as_bytes()).collect();
-            resp::write_command(&mut conn.out, &args);
+        // Always PING or HELLO: a listener that accepts and stays silent is not a connection.
+        if hello != Hello::Send {
+            steps.push(("PING", vec![]));
         }
-        for step in &steps {
-            let reply = conn.reply().await.map_err(failed)?;
-            match resp::error_text(&reply) {
-                Some(text) => self.judge(step[0], text)?,
-                None if step[0] == "HELLO" => conn.clustered = says_cluster(&reply) && !self.lone,
-                None => {}
+        if hello != Hello::Skip {
+            steps.push(("HELLO", vec![if self.resp3 { "3" } else { "2" }]));
+        }
+        steps.extend((self.db != 0).then(|| ("SELECT", vec![&*db])));
+        // What closes on HELLO closes on CLIENT too.
+        let name = self.client_name.as_deref().filter(|_| hello != Hello::Skip);
+        steps.extend(name.map(|name| ("CLIENT", vec!["SETNAME", name])));
+
+        // One step at a time where a close is feared, so that it is known which step caused it.
+        for flush in steps.chunks(if hello == Hello::Send { steps.len() } else { 1 }) {
+            for (command, args) in flush {
+                let words: Vec<_> =
+                    [command].into_iter().chain(args).map(|word| word.as_bytes()).collect();
+                resp::write_command(&mut conn.out, &words);
+            }
+            for &(command, _) in flush {
+                let reply = conn.reply().await.map_err(|error| Unready::of(error, command))?;
+                match resp::error_text(&reply) {
+                    Some(text) => self.judge(command, text).map_err(Unready::Refused)?,
+                    None if command == "HELLO" => {
+                        conn.clustered = says_cluster(&reply) && !self.lone
+                    }
+                    None => {}
+                }
             }
         }
-        Ok(conn)
+        conn.hello_unanswered = hello == Hello::Skip;
+        Ok(())
     }
 
     async fn open(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
@@ -107,7 +167,8 @@ impl Connector {
     /// Decides what an error in the handshake means.
     fn judge(&self, command: &str, error: &[u8]) -> Result<(), Fault> {
         let text = plain_text(error);
-        let cause = if is_transient(error) {
+        // Any answer to PING shows that somebody listens, which is all that it is sent for.
+        let cause = if is_transient(error) && command != "PING" {
             Cause::Unavailable
         } else if text.starts_with("ERR max number of clients") || text.starts_with("DENIED") {
             Cause::ConnectFailed
@@ -116,13 +177,33 @@ impl Connector {
             return Err(Fault::new(Cause::Authentication, advice));
         } else if command == "AUTH" {
             Cause::Authentication
-        } else if command == "HELLO" && !self.resp3 {
-            // Some proxies don't know it, and RESP2 needs nothing from it.
+        } else if command == "PING" || command == "HELLO" && !self.resp3 {
+            // Some proxies don't know HELLO, and RESP2 needs nothing from it.
             return Ok(());
         } else {
             return Err(Fault::refused(format_args!("the handshake's {command} got: {text}")));
         };
         Err(Fault::new(cause, text))
+    }
+}
+
+/// Why a handshake did not end in a connection.
+enum Unready {
+    /// The other side went away while the reply to the command `at` was due.
+    Closed {
+        at: &'static str,
+        error: io::Error,
+    },
+    Refused(Fault),
+}
+
+impl Unready {
+    fn of(error: io::Error, at: &'static str) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed { at, error },
+            _ => Self::Refused(Fault::new(Cause::ConnectFailed, error)),
+        }
     }
 }
 

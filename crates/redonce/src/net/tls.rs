@@ -15,7 +15,7 @@ use tokio_rustls::{
 };
 
 use super::conn::Stream;
-use crate::{ConfigError, config::ServerSettings};
+use crate::config::{ConfigError, ServerSettings};
 
 #[derive(Clone)]
 pub(super) struct Tls {

@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     Cause, ReadFrom, clock,
+    config::Address,
     error::Fault,
-    net::Address,
     pool::{Env, Node, Site, Upkeep},
 };
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use redonce_core::resp;
 
 use super::slot::SLOTS;
-use crate::net::Address;
+use crate::config::Address;
 
 /// Slots that one primary owns.
 pub(super) struct Stretch {

@@ -25,8 +25,8 @@ pub(crate) use trail::Trail;
 
 use crate::{
     Cause,
+    config::Address,
     error::Fault,
-    net::Address,
     pool::{Env, Node, Site},
 };
 

@@ -8,12 +8,7 @@ use std::{
 use redonce_core::resp;
 
 use super::{cluster::Cluster, sentinel::Sentinel, slot};
-use crate::{
-    Cause,
-    error::Fault,
-    net::{Address, Conn},
-    pool::Env,
-};
+use crate::{Cause, config::Address, error::Fault, net::Conn, pool::Env};
 
 pub(crate) enum Place {
     Fixed(Address),

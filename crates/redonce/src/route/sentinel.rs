@@ -14,8 +14,9 @@ use tokio::sync::watch;
 use super::Place;
 use crate::{
     Backoff, Cause, ReadFrom, clock,
+    config::Address,
     error::Fault,
-    net::{Address, Conn, Connector},
+    net::{Conn, Connector},
     pool::{Env, Node, Upkeep},
 };
 

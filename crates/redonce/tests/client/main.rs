@@ -13,6 +13,7 @@ mod dedicated;
 mod drop_in;
 mod fidelity;
 mod gather;
+mod handshake;
 mod history;
 mod idempotency;
 mod manual;
