@@ -18,11 +18,13 @@
 //! # Ok(()) }
 //! ```
 
+mod background;
 #[doc(hidden)]
 pub mod cases;
 mod process;
 mod relay;
 mod server;
+mod shards;
 mod topology;
 mod wait;
 
@@ -31,5 +33,6 @@ pub use process::free_port;
 pub use process::server_program;
 pub use relay::{Fault, Relay, Upstream};
 pub use server::{Server, ServerBuilder};
+pub use shards::Shards;
 pub use topology::{Cluster, Member, Sentinels};
 pub use wait::{eventually, eventually_async};

@@ -19,12 +19,11 @@ pub use plan::Fault;
 use plan::{Plan, Storm};
 use tokio::{
     net::TcpListener,
-    runtime::Handle,
     sync::{oneshot, watch},
     task::JoinHandle,
 };
 
-use crate::{Server, eventually, free_port};
+use crate::{Server, background::Background, eventually, free_port};
 
 /// Where a relay sends what it gets.
 #[derive(Clone, Debug)]
@@ -76,10 +75,8 @@ impl Shared {
 pub struct Relay {
     addr: SocketAddr,
     shared: Arc<Shared>,
-    runtime: Handle,
     listener: Mutex<Option<JoinHandle<()>>>,
-    /// Dropping it ends the thread.
-    _running: oneshot::Sender<()>,
+    thread: Background,
 }
 
 impl Relay {
@@ -93,12 +90,6 @@ impl Relay {
 
     /// A relay to any address.
     pub fn start(upstream: impl Into<Upstream>) -> io::Result<Self> {
-        let (running, stopped) = oneshot::channel();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        std::thread::Builder::new()
-            .name("relay".into())
-            .spawn(move || runtime.block_on(stopped))?;
         let mut relay = Self {
             addr: (Ipv4Addr::LOCALHOST, free_port()?).into(),
             shared: Arc::new(Shared {
@@ -112,9 +103,8 @@ impl Relay {
                 open: 0.into(),
                 requests: 0.into(),
             }),
-            runtime: handle,
             listener: Mutex::new(None),
-            _running: running,
+            thread: Background::start("relay")?,
         };
         if relay.listen().is_err() {
             // Another process took the port after our look.
@@ -188,7 +178,7 @@ impl Relay {
                 tokio::task::yield_now().await;
             }
         };
-        let _ = self.runtime.spawn(turns).await;
+        let _ = self.thread.runtime.spawn(turns).await;
     }
 
     /// Closes the port, so that new connections are refused. Open ones go on.
@@ -259,7 +249,7 @@ impl Relay {
         if task.is_some() {
             return Ok(());
         }
-        let _inside = self.runtime.enter();
+        let _inside = self.thread.runtime.enter();
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.set_reuseaddr(true)?;
         socket.bind(self.addr)?;
