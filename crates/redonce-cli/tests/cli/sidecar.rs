@@ -23,12 +23,13 @@ pub(crate) struct Sidecar {
 }
 
 impl Sidecar {
-    /// `settings` follow the URL in its configuration file.
+    /// `settings` follow the URL in its configuration file. `REDONCE_PROGRAM` names another build.
     pub(crate) fn start(url: &str, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("redonce.toml");
         std::fs::write(&file, format!("url = '{url}'\n{settings}")).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_redonce"));
+        let program = std::env::var_os("REDONCE_PROGRAM");
+        let mut command = Command::new(program.unwrap_or(env!("CARGO_BIN_EXE_redonce").into()));
         command
             .args(["proxy", "--listen", "0", "--admin", "0", "--log", "json", "--config"])
             .arg(file);
