@@ -2,18 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::bail;
-
 use super::{
     document::{Entry, canonical},
     environment::{Environment, Resolved},
 };
-use crate::{
-    check::{
-        report::{Limit, Place, Report},
-        rules::closest,
-    },
-    text::{SAVE_AS_UTF_8, UNREADABLE},
+use crate::check::{
+    report::{Limit, Place, Report},
+    rules::closest,
 };
 
 pub(super) const NEW: &str = "spring.data.redis.";
@@ -92,9 +87,6 @@ impl Keys {
             };
             let value = environment.resolve(entry)?;
             match &value {
-                Ok(value) if value.contains(UNREADABLE) => {
-                    bail!("{}: line {}: {SAVE_AS_UTF_8}", entry.file, entry.line)
-                }
                 Ok(value) if value.trim().is_empty() => continue,
                 Ok(_) => {}
                 Err(placeholder) => {
