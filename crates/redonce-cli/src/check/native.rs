@@ -36,6 +36,15 @@ pub(super) fn check(path: &Path) -> anyhow::Result<Checked> {
             return Ok(Checked { report, config: None, toml: None });
         }
     };
+    for warning in config.warnings() {
+        report.warning(
+            "ignored-in-url",
+            at(warning.line(), warning.key().unwrap_or_default()),
+            warning.message(),
+            "Other clients may give it a meaning. redonce connects as if it were not there.",
+            "",
+        );
+    }
     if let Err(problem) = crate::proxy::check_settings(&text, &config) {
         report.error(
             "invalid-setting",

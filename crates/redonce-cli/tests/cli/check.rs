@@ -3,7 +3,7 @@
 use redonce_testkit::Server;
 use serde_json::{Value, json};
 
-use crate::{Output, command};
+use crate::{Output, command, sidecar::Sidecar};
 
 /// Checks the first of `files`, which lie in one folder.
 pub(crate) fn check_files(files: &[(&str, &[u8])], flags: &str) -> Output {
@@ -106,7 +106,7 @@ const SAMPLES: [(&str, &str); 3] = [
 ];
 
 #[test]
-fn line_ends_marks_and_encodings_make_no_difference() {
+fn line_ends_and_byte_order_marks_make_no_difference() {
     for (name, text) in SAMPLES {
         let clean = check(name, text);
         assert_eq!(clean["settings"]["command_timeout_ms"], 250);
@@ -120,9 +120,6 @@ fn line_ends_marks_and_encodings_make_no_difference() {
             marked.clone().into(),
             utf16(&marked, u16::to_le_bytes),
             utf16(&marked, u16::to_be_bytes),
-            utf16(&crlf, u16::to_le_bytes),
-            text.chars().map(|c| c as u8).collect(),
-            encoding_rs::GBK.encode(&text.replace("café", "缓存配置")).0.into(),
         ] {
             assert_eq!(
                 check_files(&[(name, &bytes)], "--json").json(),
@@ -149,6 +146,9 @@ fn a_file_that_is_ambiguous_or_endless_is_refused_with_its_cause() {
             b"\nspring.data.redis.password: hunter2\xe9".to_vec(),
             "line 2: its bytes are not UTF-8",
         ),
+        ("a.properties", b"a=1\r# caf\xe9".to_vec(), "line 2: its bytes are not UTF-8"),
+        ("a.yml", b"\xff\xfea\0:\0\n\0\0\xd8".to_vec(), "line 2: its bytes are not UTF-16LE"),
+        ("r.toml", b"a\0=\x001\0".to_vec(), "UTF-16 with no byte-order mark"),
         ("r.toml", b"\nurl = redis://:hunter2@db".to_vec(), "line 2: `url`: not valid TOML"),
         ("a.yml", b"a: 1\n\tpassword: hunter2".to_vec(), "not valid YAML"),
         ("a.yml", b"spring:\n  a: 1\nspring:\n  b: 2".to_vec(), "also on line 1"),
@@ -215,4 +215,35 @@ fn live_it_finds_what_only_the_server_knows() {
         ["eviction", "idle-timeout", "ledger-blocked", "maxclients", "slow-command"]
             .map(|code| format!("{code}@null"))
     );
+}
+
+#[test]
+fn what_a_url_holds_in_vain_is_a_finding_and_a_misplaced_password_is_not_shown() {
+    for (url, finding, remedy) in [
+        ("redis://db?db=3", "invalid-setting@2", "redis://host/3"),
+        ("redis://db?timeout=5", "ignored-in-url@2", "`timeout`"),
+        ("redis://hunter2@db", "ignored-in-url@2", "redis://:PASSWORD@"),
+    ] {
+        let report = check("r.toml", &format!("\nurl = '{url}'"));
+        let shown = report.to_string();
+        assert_eq!(findings(&report), [finding], "{url}");
+        assert!(shown.contains(remedy) && !shown.contains("hunter2"), "{shown}");
+    }
+    // Spring has its own rules, and starts with this one.
+    let spring = check("a.properties", "spring.data.redis.url=redis://db:6379?db=3");
+    assert_eq!(
+        (&spring["settings"]["host"], &spring["settings"]["database"]),
+        (&json!("db"), &json!(0))
+    );
+}
+
+#[test]
+fn a_password_in_the_users_place_reaches_neither_the_proxys_log_nor_a_tuned_file() {
+    let server = Server::start();
+    let url = format!("redis://hunter2@{}", server.addr());
+
+    let log = Sidecar::start(&url, "").log();
+    assert!(log.contains("redis://:PASSWORD@") && !log.contains("hunter2"), "{log}");
+    let tuned = crate::redonce(&format!("tune --url {url}"));
+    assert!(tuned.out.contains("url = ") && !(tuned.out + &tuned.err).contains("hunter2"));
 }

@@ -133,6 +133,14 @@ fn apply<S: Section>(
     }
 }
 
+/// The name with the highest `score`, from 0 to 1, if it is close enough to be what was meant.
+pub(super) fn closest<'a>(
+    names: impl Iterator<Item = &'a str>,
+    score: impl Fn(&str) -> f64,
+) -> Option<&'a str> {
+    names.max_by(|a, b| score(a).total_cmp(&score(b))).filter(|best| score(best) >= 0.6)
+}
+
 fn suggest(key: &str, known: &[&'static str]) -> String {
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
     let score = |known: &str| match last(known) == last(key) {
@@ -141,8 +149,7 @@ fn suggest(key: &str, known: &[&'static str]) -> String {
         false => strsim::normalized_damerau_levenshtein(key, known),
     };
     let tables = known.iter().filter_map(|known| Some(known.split_once('.')?.0));
-    let best = tables.chain(known.iter().copied()).max_by(|a, b| score(a).total_cmp(&score(b)));
-    if let Some(best) = best.filter(|best| score(best) >= 0.6) {
+    if let Some(best) = closest(tables.chain(known.iter().copied()), score) {
         return format!("unknown key; did you mean `{best}`?");
     }
     let table = key.rfind('.').map_or("", |dot| &key[..=dot]);

@@ -109,6 +109,26 @@ impl Config {
         self.caches.get(name).unwrap_or(&self.default_cache)
     }
 
+    /// The configured cache whose name is nearly `name`, if `name` itself is not configured.
+    #[cfg(feature = "cache")]
+    pub(crate) fn misspelt_cache(&self, name: &str) -> Option<&str> {
+        let names = self.caches.keys().map(String::as_str);
+        let likeness = |known: &str| {
+            strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &known.to_lowercase())
+        };
+        file::closest(names, likeness).filter(|_| !self.caches.contains_key(name))
+    }
+
+    /// What was given and has no effect, such as another client's parameter in the URL. A new
+    /// client logs these.
+    pub fn warnings(&self) -> impl Iterator<Item = ConfigError> {
+        let line = self.lines.get("url").copied();
+        self.endpoint
+            .ignored
+            .iter()
+            .map(move |part| ConfigError { line, ..ConfigError::new("url", part) })
+    }
+
     /// What every key of redonce's own starts with.
     pub fn key_prefix(&self) -> &str {
         &self.server.key_prefix

@@ -44,6 +44,7 @@ section! {
         "sentinel.nodes" => sentinels: Vec<String> = Vec::new(), addresses;
         "sentinel.username" => sentinel_username: Option<String> = None;
         "sentinel.password" => sentinel_password: Option<Secret> = None;
+        "sentinel.tls" => sentinel_tls: Option<bool> = None;
         "cluster.nodes" => seeds: Vec<String> = Vec::new(), addresses;
         "cluster.refresh" => refresh: Duration = Duration::from_secs(30), positive;
     }
@@ -78,12 +79,18 @@ impl ServerSettings {
             ("password_file", self.password_file.is_some()),
         ];
         let mut given = passwords.into_iter().filter_map(|(key, given)| given.then_some(key));
-        if let (Some(first), Some(second)) = (given.next(), given.next()) {
+        let first = given.next();
+        if let (Some(first), Some(second)) = (first, given.next()) {
             let problem = format!("`{first}` gives a password too: keep one of them");
             return Err(ConfigError::new(second, problem));
         }
         let one_user = endpoint.username.is_none() || self.username.is_none();
         require(one_user, "username", "`url` names a user too: keep one of them")?;
+        // With no password it logs nobody in, and is most likely a password that lacks its colon.
+        // So it is forgotten here, before anything can show it.
+        if first.is_none() && endpoint.username.take().is_some() {
+            endpoint.ignored.push(url::USER_ALONE.into());
+        }
         endpoint.username = endpoint.username.or(self.username.clone());
         endpoint.password = endpoint.password.or(self.password.clone());
 
@@ -92,7 +99,11 @@ impl ServerSettings {
             ("tls.cert_file", self.cert_file.is_some()),
             ("tls.server_name", self.server_name.is_some()),
         ] {
-            require(endpoint.tls || !given, key, "TLS is off: start `url` with rediss://")?;
+            require(
+                self.uses_tls(&endpoint) || !given,
+                key,
+                "TLS is off: start `url` with rediss://",
+            )?;
         }
         let (cert, key) = (self.cert_file.is_some(), self.key_file.is_some());
         require(key || !cert, "tls.cert_file", "set `tls.key_file` too")?;
@@ -101,11 +112,20 @@ impl ServerSettings {
         let (master, sentinels) = (self.master.is_some(), !self.sentinels.is_empty());
         require(sentinels || !master, "sentinel.master", "list the sentinels in `sentinel.nodes`")?;
         require(master || !sentinels, "sentinel.nodes", "name the primary in `sentinel.master`")?;
+        if let Some(tls) = self.sentinel_tls {
+            require(master, "sentinel.tls", "name the primary in `sentinel.master`")?;
+            require(!tls || cfg!(feature = "tls"), "sentinel.tls", url::NO_TLS_FEATURE)?;
+        }
         if !self.seeds.is_empty() {
             require(!master, "cluster.nodes", "`[sentinel]` is set too: keep one of them")?;
             require(endpoint.db == 0, "url", "a cluster has only database 0: remove the number")?;
         }
         Ok(endpoint)
+    }
+
+    /// Whether the nodes or the sentinels speak TLS.
+    pub(crate) fn uses_tls(&self, endpoint: &Endpoint) -> bool {
+        endpoint.tls || self.sentinel_tls == Some(true)
     }
 
     /// The password that is kept outside the configuration, if one is.
@@ -158,6 +178,8 @@ impl ConfigBuilder {
         "sentinel.username" => sentinel_username(String) sentinel_username;
         /// The sentinels' password.
         "sentinel.password" => sentinel_password(String) sentinel_password Secret;
+        /// Whether the sentinels speak TLS, where they differ in that from the nodes.
+        "sentinel.tls" => sentinel_tls(bool) sentinel_tls;
     }
 
     /// What answers at the URL, for a proxy that the test would misjudge: one that routes by key

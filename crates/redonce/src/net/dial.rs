@@ -1,16 +1,23 @@
 //! Makes a connection that is ready for commands.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use redonce_core::{ledger::plain_text, resp};
 use socket2::TcpKeepalive;
-use tokio::net::TcpStream;
+use tokio::net::lookup_host;
 
+#[cfg(feature = "tls")]
+use super::tls::Tls;
 use super::{
     Conn,
     conn::Stream,
     hello::{Hello, Suspects},
+    race,
 };
 use crate::{
     clock,
@@ -31,14 +38,23 @@ pub(crate) struct Connector {
     /// Whether to use a cluster's node as if it stood alone.
     pub(crate) lone: bool,
     client_name: Option<String>,
+    /// Gives the warning that the server does not take the name.
+    unnamed: Arc<Once>,
     suspects: Arc<Suspects>,
     #[cfg(feature = "tls")]
-    tls: Option<super::tls::Tls>,
+    tls: Option<Tls>,
+    #[cfg(feature = "tls")]
+    sentinel_tls: Option<Tls>,
 }
 
 impl Connector {
     pub(crate) fn new(config: &Config) -> Result<Self, ConfigError> {
         let Config { endpoint, server, .. } = config;
+        for warning in config.warnings() {
+            tracing::warn!("{warning}");
+        }
+        #[cfg(feature = "tls")]
+        let tls = server.uses_tls(endpoint).then(|| Tls::new(server)).transpose()?;
         Ok(Self {
             username: endpoint.username.clone(),
             password: server.outside_password()?.or(endpoint.password.clone()),
@@ -46,17 +62,28 @@ impl Connector {
             resp3: endpoint.resp3,
             lone: false,
             client_name: server.client_name.clone(),
+            unnamed: Arc::new(Once::new()),
             suspects: Arc::default(),
             #[cfg(feature = "tls")]
-            tls: endpoint.tls.then(|| super::tls::Tls::new(server)).transpose()?,
+            sentinel_tls: tls.clone().filter(|_| server.sentinel_tls.unwrap_or(endpoint.tls)),
+            #[cfg(feature = "tls")]
+            tls: tls.filter(|_| endpoint.tls),
         })
     }
 
-    /// Sentinels have credentials of their own, and no databases.
+    /// Sentinels have credentials and TLS of their own, and no databases.
     pub(crate) fn for_sentinels(&self, settings: &ServerSettings) -> Self {
         let (username, password) =
             (settings.sentinel_username.clone(), settings.sentinel_password.clone());
-        Self { username, password, db: 0, resp3: false, ..self.clone() }
+        Self {
+            username,
+            password,
+            db: 0,
+            resp3: false,
+            #[cfg(feature = "tls")]
+            tls: self.sentinel_tls.clone(),
+            ..self.clone()
+        }
     }
 
     /// The caller bounds the time.
@@ -141,6 +168,9 @@ impl Connector {
             }
         }
         conn.hello_unanswered = hello == Hello::Skip;
+        if conn.hello_unanswered && self.client_name.is_some() {
+            self.warn_unnamed("it closes the connection on commands that it does not know");
+        }
         Ok(())
     }
 
@@ -154,7 +184,7 @@ impl Connector {
             #[cfg(not(unix))]
             Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
         };
-        let stream = TcpStream::connect((&**host, *port)).await?;
+        let stream = race::connect(lookup_host((&**host, *port)).await?).await?;
         stream.set_nodelay(true)?;
         stream.socket().set_tcp_keepalive(&KEEPALIVE)?;
         #[cfg(feature = "tls")]
@@ -173,17 +203,31 @@ impl Connector {
         } else if text.starts_with("ERR max number of clients") || text.starts_with("DENIED") {
             Cause::ConnectFailed
         } else if text.starts_with("NOAUTH") {
-            let advice = "NOAUTH the server wants a password: put it in `url` or `password`";
+            let advice = "NOAUTH the server wants a password: put it in `url` after a colon, as in \
+                redis://:PASSWORD@host, or in `password`";
             return Err(Fault::new(Cause::Authentication, advice));
         } else if command == "AUTH" {
             Cause::Authentication
         } else if command == "PING" || command == "HELLO" && !self.resp3 {
             // Some proxies don't know HELLO, and RESP2 needs nothing from it.
             return Ok(());
+        } else if command == "CLIENT" {
+            // The name only helps an operator to read CLIENT LIST, which is not worth an outage.
+            self.warn_unnamed(&text);
+            return Ok(());
         } else {
             return Err(Fault::refused(format_args!("the handshake's {command} got: {text}")));
         };
         Err(Fault::new(cause, text))
+    }
+
+    fn warn_unnamed(&self, reason: &str) {
+        self.unnamed.call_once(|| {
+            tracing::warn!(
+                reason,
+                "the server does not take `client_name`, so connections have no name"
+            );
+        });
     }
 }
 

@@ -3,6 +3,7 @@
 mod conn;
 mod dial;
 mod hello;
+mod race;
 #[cfg(feature = "tls")]
 mod tls;
 

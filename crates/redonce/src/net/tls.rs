@@ -8,7 +8,7 @@ use tokio_rustls::{
     TlsConnector,
     client::TlsStream,
     rustls::{
-        ClientConfig, RootCertStore,
+        self, CertificateError, ClientConfig, RootCertStore,
         crypto::{CryptoProvider, aws_lc_rs},
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     },
@@ -48,9 +48,12 @@ impl Tls {
                     .map_err(|_| {
                         unusable("tls.key_file", path, "no private key can be read from it")
                     })?;
-                builder
-                    .with_client_auth_cert(certificates("tls.cert_file", chain)?, key)
-                    .map_err(|error| unusable("tls.key_file", path, error))?
+                builder.with_client_auth_cert(certificates("tls.cert_file", chain)?, key).map_err(
+                    |error| match remedy(&error) {
+                        Some(remedy) => unusable("tls.cert_file", chain, remedy),
+                        None => unusable("tls.key_file", path, error),
+                    },
+                )?
             }
             _ => builder.with_no_client_auth(),
         };
@@ -65,7 +68,14 @@ impl Tls {
             Some(name) => name.clone(),
             None => host.to_owned().try_into().map_err(io::Error::other)?,
         };
-        Ok(Box::new(self.connector.connect(name, stream).await?))
+        let explain = |error: io::Error| match error
+            .get_ref()
+            .and_then(|inner| remedy(inner.downcast_ref()?))
+        {
+            Some(remedy) => io::Error::new(error.kind(), format!("{error}; {remedy}")),
+            None => error,
+        };
+        Ok(Box::new(self.connector.connect(name, stream).await.map_err(explain)?))
     }
 }
 
@@ -73,6 +83,33 @@ impl Stream for TlsStream<TcpStream> {
     fn socket(&self) -> SockRef<'_> {
         self.get_ref().0.into()
     }
+}
+
+/// What to do about the errors that OpenSSL's clients don't give, or that a setting mends.
+fn remedy(error: &rustls::Error) -> Option<&'static str> {
+    use CertificateError::{
+        BadSignature, NotValidForName, NotValidForNameContext, Other, UnknownIssuer,
+    };
+    let rustls::Error::InvalidCertificate(problem) = error else { return None };
+    Some(match problem {
+        UnknownIssuer | BadSignature => {
+            "point `tls.ca_file` at its CA's certificate, or at itself if it is self-signed"
+        }
+        NotValidForName | NotValidForNameContext { .. } => {
+            "set `tls.server_name` to a name in its subjectAltName; the common name does not count"
+        }
+        Other(other) => match other.0.downcast_ref()? {
+            webpki::Error::CaUsedAsEndEntity => {
+                "it is marked as a CA, as `openssl req -x509` does by default: make it again with \
+                 `-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:HOST`"
+            }
+            webpki::Error::UnsupportedCertVersion => {
+                "it is an X.509 v1 certificate: issue it again with a subjectAltName, which makes it v3"
+            }
+            _ => return None,
+        },
+        _ => return None,
+    })
 }
 
 fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, ConfigError> {

@@ -8,6 +8,10 @@ use redonce_core::resp;
 use super::slot::SLOTS;
 use crate::config::Address;
 
+/// The endpoint of a node that is to be named by its host name, and has none. Unlike an empty
+/// endpoint, it does not mean the host of the node that speaks.
+const UNKNOWN: &str = "?";
+
 /// Slots that one primary owns.
 pub(super) struct Stretch {
     pub(super) slots: RangeInclusive<usize>,
@@ -19,9 +23,15 @@ pub(super) struct Stretch {
 pub(super) fn stretches(reply: &Bytes, asked: &Address) -> Option<Vec<Stretch>> {
     let node = |frame: Bytes| {
         let mut parts = resp::elements(&frame)?;
-        let host = parts.next()?;
+        let (mut host, port) = (parts.next()?, resp::integer(&parts.next()?)?);
+        if resp::blob(&host) == Some(UNKNOWN.as_bytes()) {
+            // The node's id comes next, and then its other addresses, as names and values.
+            let mut others = resp::elements(&parts.nth(1)?)?;
+            others.find(|name| resp::blob(name) == Some(b"ip"))?;
+            host = others.next()?;
+        }
         let host = str::from_utf8(resp::blob(&host).unwrap_or_default()).ok()?;
-        beside(asked, host, resp::integer(&parts.next()?)?.try_into().ok()?)
+        beside(asked, host, port.try_into().ok()?)
     };
     let stretch = |frame: Bytes| {
         let mut parts = resp::elements(&frame)?;
@@ -47,7 +57,8 @@ pub(super) struct Redirect {
 }
 
 impl Redirect {
-    /// Reads an error that the node at `from` gave.
+    /// Reads an error that the node at `from` gave. A redirect to an unknown endpoint is `None`:
+    /// only a new slot map can say where that node is.
     pub(super) fn parse(error: &[u8], from: &Address) -> Option<Self> {
         let mut words = str::from_utf8(error).ok()?.split(' ');
         let ask = words.next().filter(|_| is_redirect(error))? == "ASK";
@@ -65,11 +76,11 @@ pub(crate) fn is_redirect(error: &[u8]) -> bool {
     error.starts_with(b"MOVED ") || error.starts_with(b"ASK ")
 }
 
-/// A node with no known host is on the host of the node that names it.
+/// A node with an empty host is on the host of the node that names it.
 fn beside(speaker: &Address, host: &str, port: u16) -> Option<Address> {
     match (host, speaker) {
-        ("" | "?", Address::Tcp(host, _)) => Some(Address::Tcp(host.clone(), port)),
-        ("" | "?", Address::Unix(_)) => None,
+        ("", Address::Tcp(host, _)) => Some(Address::Tcp(host.clone(), port)),
+        ("", Address::Unix(_)) | (UNKNOWN, _) => None,
         _ => Some(Address::Tcp(host.into(), port)),
     }
 }
@@ -90,7 +101,7 @@ mod tests {
             let expected = Redirect { ask, slot: 7, to: Address::Tcp(host.into(), 7000) };
             assert_eq!(Redirect::parse(error.as_bytes(), &from), Some(expected));
         }
-        for error in ["MOVED 16384 a:1", "MOVED 7", "ERR 7 a:1", "MOVED 7 a:b"] {
+        for error in ["MOVED 16384 a:1", "MOVED 7", "ERR 7 a:1", "MOVED 7 a:b", "MOVED 7 ?:7000"] {
             assert_eq!(Redirect::parse(error.as_bytes(), &from), None);
         }
     }

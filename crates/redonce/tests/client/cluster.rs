@@ -497,3 +497,26 @@ async fn replica_reads_are_off_by_default_and_a_slow_one_is_hedged_from_the_budg
         assert_eq!(read.await.unwrap().unwrap(), 7);
     }
 }
+
+/// Only Linux has all of 127/8 on the loopback.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_node_whose_endpoint_is_unknown_is_not_taken_for_a_neighbour_of_the_one_that_names_it() {
+    let cluster = Cluster::start_with(Server::builder().config("bind 127.0.0.1 127.0.0.2"), 3, 0);
+    let seed = &cluster.members()[0].server;
+    // Redis 6 always names an address.
+    if seed.version() >= (7, 0) {
+        for member in cluster.members() {
+            member.server.run("CONFIG SET cluster-preferred-endpoint-type hostname");
+        }
+        assert!(seed.try_query::<()>("GET a").unwrap_err().to_string().contains(" ?:"));
+    }
+    // The ports that the nodes announce are open on 127.0.0.1 alone.
+    let client = client(format!("redis://127.0.0.2:{}", seed.addr().port()), patient);
+
+    for key in KEYS {
+        assert_eq!(query::<i64>(&client, &format!("INCR {key}")).await.unwrap(), 1);
+    }
+    cluster.move_slot(cluster.slot("b"));
+    assert_eq!(query::<i64>(&client, "INCR b").await.unwrap(), 2);
+}

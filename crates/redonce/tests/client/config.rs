@@ -2,7 +2,7 @@
 
 use redonce::{Config, Jitter, Strategy, Writes};
 
-use crate::support::ms;
+use crate::support::*;
 
 const EVERY_DEFAULT: &str = r#"
 url = "redis://127.0.0.1:6379/0"
@@ -155,4 +155,63 @@ async fn a_password_can_come_from_a_file_and_a_missing_source_is_named() {
 
     std::fs::write(&path, "from file\r\n").unwrap();
     open(Config::builder(server.url()).password_file(&path)).unwrap().warm_up().await.unwrap();
+}
+
+#[test]
+fn an_ignored_part_of_a_url_that_says_where_or_how_data_goes_is_refused_with_the_form_to_use() {
+    for (url, form) in [
+        ("redis://host?db=3", "redis://host/3"),
+        ("redis://host/1?Database=3", "redis://host/3"),
+        ("unix:///run/redis.sock?virtual_host=3", "?db=3"),
+        ("redis://host?ssl=true", "rediss://"),
+        ("redis://host?ssl_cert_reqs=required", "rediss://"),
+        ("redis://host?password=hunter2", "user:password@"),
+        ("unix:///run/redis.sock?password=hunter2", "pass="),
+        ("unix://shop:hunter2@localhost/run/redis.sock", "pass="),
+        ("redis://host?port=7000", "host:port"),
+        ("redis://host?addr=other:7000", "`cluster.nodes`"),
+        ("redis://host?sentinelMasterId=main", "`sentinel.master`"),
+        ("redis://host?ssl_ca_certs=ca.pem", "`tls.ca_file`"),
+        ("redis://host?keyPrefix=shop:", "in your keys"),
+    ] {
+        let error = Config::builder(url).build().expect_err(url).to_string();
+        assert!(error.contains(form) && !error.contains("hunter2"), "{url}: {error}");
+    }
+    for agreeing in
+        ["redis://host/3?db=3", "redis://host?ssl=False", "unix:///r?db=3&pass=x&user=y"]
+    {
+        Config::builder(agreeing).build().expect(agreeing);
+    }
+}
+
+#[tokio::test]
+async fn any_other_ignored_part_of_a_url_gets_a_warning() {
+    let server = redonce_testkit::Server::start();
+    let (logs, _guard) = capture_logs();
+    let client = client(server.url() + "?protocol=resp3&socket_timeout=hunter2", patient);
+
+    assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), 1);
+    let logs = logs();
+    let warnings: Vec<_> = logs.lines().filter(|line| line.contains("WARN")).collect();
+    assert!(matches!(warnings[..], [line] if line.contains("`socket_timeout`")), "{logs}");
+    assert!(!logs.contains("hunter2"), "{logs}");
+}
+
+#[tokio::test]
+async fn a_password_in_the_users_place_is_never_shown_and_the_error_says_where_it_goes() {
+    let server = redonce_testkit::Server::builder().password("hunter2").start();
+    let (logs, _guard) = capture_logs();
+    for url in [
+        format!("redis://hunter2@{}", server.addr()),
+        format!("redis://hunter2:@{}", server.addr()),
+    ] {
+        let client = client(url, patient);
+        let (error, config) = (failure(&client, "GET n").await.to_string(), client.config());
+
+        let shown = format!("{error} {config} {config:?} {client:?} {}", logs());
+        assert!(error.contains("redis://:PASSWORD@") && !shown.contains("hunter2"), "{shown}");
+    }
+
+    let named = Config::builder("redis://shop@host").password_env("PW").build().unwrap();
+    assert!(named.to_string().contains(r#"username = "shop""#));
 }

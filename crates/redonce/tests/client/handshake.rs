@@ -55,3 +55,20 @@ async fn a_step_that_is_needed_and_closes_the_connection_is_named() {
         assert!(error.to_string().contains(advice) && relay.faults() > 0, "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_name_that_the_server_refuses_costs_one_warning_and_no_connection() {
+    for rule in ["user default on nopass ~* +@all -client", r#"rename-command CLIENT """#] {
+        let server = Server::builder().config(rule).start();
+        let relay = Relay::to(&server).await;
+        let (logs, _guard) = capture_logs();
+        let client = client(relay.url(), |config| patient(config).client_name("shop"));
+
+        assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), 1);
+        relay.reset_open().await;
+        assert_eq!(query::<i64>(&client, "GET n").await.unwrap(), 1);
+
+        let logs = logs();
+        assert_eq!((logs.matches("`client_name`").count(), relay.accepted()), (1, 2), "{logs}");
+    }
+}

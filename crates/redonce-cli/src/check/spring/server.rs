@@ -64,7 +64,13 @@ impl Server {
             }
             let url = keys.text("url").map(str::trim);
             tls |= url.is_some_and(|url| url.starts_with("rediss:"));
+            // Parameters that redonce would refuse don't keep Spring from starting.
             let plain = url
+                .map(|url| {
+                    url.rsplit_once('?')
+                        .filter(|(_, query)| !query.contains('@'))
+                        .map_or(url, |(url, _)| url)
+                })
                 .map(|url| url.replacen("rediss:", "redis:", 1))
                 .filter(|url| Config::builder(url).build().is_ok());
             let info = plain.as_deref().and_then(|url| url.parse::<redis::ConnectionInfo>().ok());
