@@ -8,14 +8,13 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::CacheSettings;
+use crate::config::CacheSettings;
 
 const VERSION: u8 = 1;
 /// entry.lua compares this many bytes to tell entries apart.
 const HEADER: usize = 30;
 
 /// The wall clock, since entries pass between machines.
-#[inline]
 pub(super) fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, millis)
 }
@@ -57,7 +56,6 @@ impl Entry {
         Self { raw: raw.into(), stamp, fresh_until, stale_until, load_ms }
     }
 
-    #[inline]
     pub(super) fn parse(raw: Bytes) -> Option<Self> {
         let [VERSION, 0 | 1, numbers @ ..] = raw.get(..HEADER)? else { return None };
         let mut numbers = numbers;
@@ -67,13 +65,11 @@ impl Entry {
         Some(Self { raw, stamp, fresh_until, stale_until, load_ms })
     }
 
-    #[inline]
     pub(super) fn value(&self) -> Option<&[u8]> {
         (self.raw[1] == 1).then(|| &self.raw[HEADER..])
     }
 
     /// XFetch: the nearer the expiry and the slower the load, the likelier a read is to refresh.
-    #[inline]
     pub(super) fn wants_refresh(&self, now: u64, beta: f64) -> bool {
         let (left, reach) =
             (self.fresh_until.saturating_sub(now) as f64, f64::from(self.load_ms) * beta);

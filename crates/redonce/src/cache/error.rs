@@ -19,6 +19,8 @@ pub enum CacheError {
     LoadTimeout,
     /// `invalidate` or `set` did not get through. The local copy is gone anyway.
     Redis(RedisError),
+    /// The deadline of the handle that opened the cache has passed. A load that has begun goes on.
+    Deadline,
 }
 
 impl CacheError {
@@ -38,6 +40,7 @@ impl fmt::Display for CacheError {
             Self::Codec(error) => write!(f, "the codec failed: {error}"),
             Self::WaitTimeout => f.write_str("no load finished within `max_wait`"),
             Self::LoadTimeout => f.write_str("the loader ran for longer than `load_timeout`"),
+            Self::Deadline => f.write_str("no load finished within the handle's deadline"),
             Self::Redis(error) => write!(f, "the change may not have reached Redis: {error}"),
         }
     }
@@ -48,7 +51,7 @@ impl Error for CacheError {
         match self {
             Self::Loader(error) | Self::Codec(error) => Some(&**error),
             Self::Redis(error) => Some(error),
-            Self::WaitTimeout | Self::LoadTimeout => None,
+            Self::WaitTimeout | Self::LoadTimeout | Self::Deadline => None,
         }
     }
 }

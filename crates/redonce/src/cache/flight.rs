@@ -46,7 +46,7 @@ pub(super) struct Need {
     pub(super) looked: Option<(Instant, Option<Bytes>)>,
 }
 
-/// The duty to end a flight. When it is dropped, one of the waiters takes over.
+/// The duty to end a flight. If it is dropped unfulfilled, one of the waiters takes over.
 pub(super) struct Lead {
     pub(super) need: Need,
     landing: watch::Sender<Option<Landing>>,

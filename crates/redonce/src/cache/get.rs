@@ -1,6 +1,6 @@
 //! A read: from Redis, else from the local copy, else from a load.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use redis::RedisResult;
 
@@ -12,7 +12,7 @@ use super::{
     local::Mark,
     remote::Look,
 };
-use crate::{Cause, clock};
+use crate::{clock, error::Cause};
 
 /// What a look at Redis comes to.
 pub(super) enum Finding<T> {
@@ -24,13 +24,13 @@ pub(super) enum Finding<T> {
 
 impl<T: 'static> Cache<T> {
     /// Reads one key. With a local copy at hand, Redis gets only `local_after` to answer.
-    #[inline]
     pub(super) async fn find(&self, key: &str, looked: Instant) -> Finding<T> {
         let (core, local) = (&self.core, &self.core.state.local);
         let mark = local.mark(key);
         let hurried = local.may_have(key, mark);
-        let look = core.look(if hurried { &core.hurried } else { &core.client }, key).await;
+        let look = core.look(if hurried { &core.hurried } else { &core.patient }, key).await;
         match self.judge(key, mark, looked, look) {
+            // The copy that we hurried for was not there after all.
             Finding::Miss(Need { looked: None, .. }) if hurried => {
                 Box::pin(self.find_patiently(key, looked)).await
             }
@@ -40,7 +40,7 @@ impl<T: 'static> Cache<T> {
 
     async fn find_patiently(&self, key: &str, looked: Instant) -> Finding<T> {
         let mark = self.core.state.local.mark(key);
-        self.judge(key, mark, looked, self.core.look(&self.core.client, key).await)
+        self.judge(key, mark, looked, self.core.look(&self.core.patient, key).await)
     }
 
     /// Reads several keys together.
@@ -49,7 +49,7 @@ impl<T: 'static> Cache<T> {
             (&self.core, &self.core.state.local, clock::now(), unix_ms());
         let marks: Vec<_> = keys.iter().map(|key| local.mark(key)).collect();
         let hurried = keys.iter().all(|key| local.get(key, now).is_some());
-        let looks = core.look_all(if hurried { &core.hurried } else { &core.client }, keys).await;
+        let looks = core.look_all(if hurried { &core.hurried } else { &core.patient }, keys).await;
         keys.iter()
             .zip(marks)
             .zip(looks)
@@ -57,7 +57,7 @@ impl<T: 'static> Cache<T> {
             .collect()
     }
 
-    #[inline]
+    /// Decides between Redis's entry, the local copy and a load, and keeps the copy in step.
     fn judge(&self, key: &str, mark: Mark, looked: Instant, look: RedisResult<Look>) -> Finding<T> {
         let (state, now) = (&*self.core.state, unix_ms());
         let need = |seen, looked| Need { key: key.into(), mark, seen, looked };
@@ -68,6 +68,7 @@ impl<T: 'static> Cache<T> {
                 let Some(value) = copy else {
                     return Finding::Miss(need(Default::default(), None));
                 };
+                // Slow, and not down: it may have a newer value than the copy.
                 if Cause::of(&error) == Some(Cause::Deadline) {
                     self.core.recheck(key);
                 }
@@ -100,7 +101,6 @@ impl<T: 'static> Cache<T> {
         }
     }
 
-    #[inline]
     fn decode(&self, entry: &Entry) -> Result<Option<T>, CacheError> {
         entry.value().map(|bytes| self.codec.decode(bytes)).transpose().map_err(CacheError::codec)
     }
@@ -111,57 +111,60 @@ impl<T: 'static> Cache<T> {
         findings: Vec<Finding<T>>,
         loader: Loader,
         began: Instant,
-    ) -> Result<Vec<Cached<T>>, CacheError> {
+    ) -> Vec<Result<Cached<T>, CacheError>> {
         let (mut answers, mut ageing, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         for (at, finding) in findings.into_iter().enumerate() {
             answers.push(match finding {
-                Finding::Answer(answer) => Some(answer),
+                Finding::Answer(answer) => Ok(answer),
                 Finding::Ageing(answer, need) => {
                     ageing.push((at, need));
-                    Some(answer)
+                    Ok(answer)
                 }
                 Finding::Miss(need) => {
                     missing.push((at, need));
-                    None
+                    // `fill` replaces this, unless the deadline cuts it short.
+                    Err(CacheError::Deadline)
                 }
             });
         }
         let refreshes = self.core.refresh(ageing, &loader);
         self.core.state.counts.misses.add(missing.len() as u64);
-        self.fill(&mut answers, missing, &loader, began).await?;
+        let deadline = clock::after(began, self.core.deadline.unwrap_or(Duration::MAX));
+        clock::until(deadline, self.fill(&mut answers, missing, &loader, began)).await;
 
         if let Some(patience) = self.core.state.settings.soft_timeout {
+            let end = deadline.min(began + patience);
             for (at, mut flight) in refreshes {
-                let Some(answer) =
-                    answers[at].as_mut().filter(|answer| answer.source == Source::Stale)
-                else {
+                // A value that is refreshed early is still fresh, so nobody waits for that.
+                if !matches!(answers[at], Ok(Cached { source: Source::Stale, .. })) {
                     continue;
-                };
-                let landing = clock::until(began + patience, flight.landing()).await.flatten();
+                }
+                let landing = clock::until(end, flight.landing()).await.flatten();
                 if let Some(Ok(value)) = landing.map(|landing| self.decode(&landing.result?)) {
-                    *answer = Cached { value, source: Source::Fresh };
+                    answers[at] = Ok(Cached { value, source: Source::Fresh });
                 }
             }
         }
-        Ok(answers.into_iter().flatten().collect())
+        answers
     }
 
     /// Leads the flights that nobody else does, then waits for all. Leading first means that two
     /// callers with overlapping keys can't wait for each other.
     async fn fill(
         &self,
-        answers: &mut [Option<Cached<T>>],
+        answers: &mut [Result<Cached<T>, CacheError>],
         mut missing: Vec<(usize, Need)>,
         loader: &Loader,
         began: Instant,
-    ) -> Result<(), CacheError> {
+    ) {
         let state = &self.core.state;
         let end = clock::now() + state.settings.max_wait;
         while !missing.is_empty() {
             let (mut boarded, mut leads) = (Vec::new(), Vec::new());
             for (at, need) in missing.drain(..) {
                 if let Some(error) = state.backing_off(&need.key) {
-                    return Err(error);
+                    answers[at] = Err(error);
+                    continue;
                 }
                 let key = need.key.clone();
                 let (flight, lead) = Flights::board(state, need);
@@ -175,35 +178,35 @@ impl<T: 'static> Cache<T> {
 
             let mut again = Vec::new();
             for (at, key, mut flight, led) in boarded {
-                let landing =
-                    clock::until(end, flight.landing()).await.ok_or(CacheError::WaitTimeout)?;
+                // No landing means that the time is up or that the leader has gone. One from before
+                // this call began may lack an invalidation that the caller knows of.
+                let landing = clock::until(end, flight.landing()).await.flatten();
                 let Some(landing) = landing.filter(|landing| led || landing.as_of >= began) else {
                     again.push((at, key));
                     continue;
                 };
                 match landing.result.map(|entry| self.decode(&entry)) {
-                    Ok(Ok(value)) => answers[at] = Some(Cached { value, source: Source::Fresh }),
+                    Ok(Ok(value)) => answers[at] = Ok(Cached { value, source: Source::Fresh }),
                     // Another process stored something else; or the leader, not we, ran out of time.
                     Ok(Err(_)) if !landing.loaded => again.push((at, key)),
                     Err(CacheError::WaitTimeout) if !led => again.push((at, key)),
-                    Ok(Err(error)) | Err(error) => return Err(error),
+                    Ok(Err(error)) | Err(error) => answers[at] = Err(error),
                 }
             }
-            if again.is_empty() {
-                break;
-            } else if clock::now() >= end {
-                return Err(CacheError::WaitTimeout);
+            if again.is_empty() || clock::now() >= end {
+                return again
+                    .iter()
+                    .for_each(|&(at, _)| answers[at] = Err(CacheError::WaitTimeout));
             }
             let keys: Vec<_> = again.iter().map(|(_, key)| &**key).collect();
             for (&(at, _), finding) in again.iter().zip(self.find_all(&keys).await) {
                 match finding {
                     Finding::Answer(answer) | Finding::Ageing(answer, _) => {
-                        answers[at] = Some(answer)
+                        answers[at] = Ok(answer)
                     }
                     Finding::Miss(need) => missing.push((at, need)),
                 }
             }
         }
-        Ok(())
     }
 }

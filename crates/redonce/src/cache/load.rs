@@ -6,15 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, select};
+use redonce_core::backoff::{Backoff, Jitter};
 
 use super::{
     CacheError, Core,
     entry::{self, Entry, unix_ms},
     flight::Lead,
+    outlive::outlive,
     remote::{Change, Verdict},
 };
-use crate::{Backoff, Jitter, clock};
+use crate::clock;
 
 /// A waiter asks again after this share of its wait so far, within these bounds. So it learns of a
 /// value soon for the time that it took, and asks ever less often.
@@ -34,11 +36,12 @@ pub(super) type Loader = Arc<
         + Sync,
 >;
 
-/// A key whose loader has failed.
+/// A key's last load failed. Until `until`, callers get its error and start no other.
 #[derive(Clone)]
-pub(super) struct Setback {
+pub(super) struct FailedLoad {
     pub(super) error: CacheError,
     pub(super) until: Instant,
+    /// How many have failed in a row.
     count: usize,
 }
 
@@ -54,6 +57,18 @@ impl Leases {
         if !self.keys.is_empty() {
             self.core.change(&self.token, &each(&self.keys, action, time, text)).await;
         }
+    }
+
+    /// Keeps the leases alive for as long as `work` takes.
+    async fn renewed_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let lease = self.core.state.settings.lease;
+        let renew = async {
+            loop {
+                tokio::time::sleep(lease / 3).await;
+                self.all("renew", lease, b"").await;
+            }
+        };
+        select(pin!(work), pin!(renew)).await.factor_first().0
     }
 }
 
@@ -101,8 +116,10 @@ impl Core {
             } else {
                 self.poll(&mut leads, &mut claims).await;
             }
+            // A key that Redis did not answer for is loaded without a lease, and not asked for again.
             let (mut ours, mut unleased): (Vec<_>, Vec<_>) =
                 claims.into_iter().partition(|lead| lead.need.looked.is_some());
+            // Guarded before the claim, which may succeed on the server after we are dropped.
             let mut leases = Leases {
                 core: self.clone(),
                 token: token.clone(),
@@ -180,9 +197,9 @@ impl Core {
                 Ok(Verdict::Failed(text)) => {
                     let error = CacheError::loader(text);
                     let until = asked + *AFTER_FAILURE.range(1).start();
-                    self.state.setbacks.insert(
+                    self.state.failed_loads.insert(
                         lead.need.key.clone(),
-                        Setback { error: error.clone(), until, count: 1 },
+                        FailedLoad { error: error.clone(), until, count: 1 },
                     );
                     lead.land(Err(error), clock::now(), false);
                 }
@@ -205,37 +222,33 @@ impl Core {
 
     /// Runs the loader once for all of `leads`. The first of them hold `leases`.
     async fn load(&self, leads: Vec<Lead>, mut leases: Leases, loader: &Loader, end: Instant) {
-        let state = &self.state;
-        let keys = leads.iter().map(|lead| lead.need.key.clone()).collect();
-        let work = async {
-            let _turn =
-                clock::until(end, state.turns.acquire()).await.ok_or(CacheError::WaitTimeout)?;
-            state.counts.loads.add(1);
-            let began = clock::now();
-            let values = tokio::time::timeout(state.settings.load_timeout, loader(keys)).await;
-            Ok((values.map_err(|_| CacheError::LoadTimeout)??, began))
-        };
-        let renew = async {
-            loop {
-                tokio::time::sleep(state.settings.lease / 3).await;
-                leases.all("renew", state.settings.lease, b"").await;
-            }
-        };
-        let result: Result<_, CacheError> =
-            futures_util::future::select(pin!(work), pin!(renew)).await.factor_first().0;
-        match result {
-            Ok((values, began)) => self.store(leads, &leases, values, began).await,
+        let turn = clock::until(end, self.state.turns.clone().acquire_owned());
+        let Some(turn) = leases.renewed_during(turn).await else {
             // No loader has failed, so whoever has a turn may go ahead: the leases are released.
-            Err(CacheError::WaitTimeout) => {
-                return leads
-                    .into_iter()
-                    .for_each(|lead| lead.land(Err(CacheError::WaitTimeout), clock::now(), false));
+            return leads
+                .into_iter()
+                .for_each(|lead| lead.land(Err(CacheError::WaitTimeout), clock::now(), false));
+        };
+        // From here on it outlives its caller, or callers that are less patient than the loader is
+        // slow would each start it again. Not before: the turn is what bounds such loads.
+        let (core, loader) = (self.clone(), loader.clone());
+        outlive(async move {
+            let (state, began) = (&core.state, clock::now());
+            state.counts.loads.add(1);
+            let keys = leads.iter().map(|lead| lead.need.key.clone()).collect();
+            let load = tokio::time::timeout(state.settings.load_timeout, loader(keys));
+            let result = leases.renewed_during(load).await;
+            drop(turn);
+            match result.unwrap_or(Err(CacheError::LoadTimeout)) {
+                Ok(values) => core.store(leads, &leases, values, began).await,
+                Err(error) => core.fail(leads, &leases, error).await,
             }
-            Err(error) => self.fail(leads, &leases, error).await,
-        }
-        leases.keys.clear();
+            leases.keys.clear();
+        })
+        .await;
     }
 
+    /// Writes the values under the leases, and hands them to those who wait.
     async fn store(
         &self,
         leads: Vec<Lead>,
@@ -256,9 +269,10 @@ impl Core {
             .collect();
         let verdicts =
             if stores.is_empty() { Vec::new() } else { self.change(&leases.token, &stores).await };
+        // The leads without a lease come last, so the verdicts run out just where they begin.
         let mut verdicts = verdicts.into_iter();
         for (lead, entry) in leads.into_iter().zip(entries) {
-            state.setbacks.invalidate(&lead.need.key);
+            state.failed_loads.invalidate(&lead.need.key);
             let as_of = match verdicts.next() {
                 // Invalidated meanwhile: good only for those who asked before the load began.
                 Some(Ok(Verdict::Denied)) => began,
@@ -277,8 +291,8 @@ impl Core {
         state.counts.load_errors.add(1);
         let before = leads
             .iter()
-            .filter_map(|lead| state.setbacks.get(&lead.need.key))
-            .map(|setback| setback.count)
+            .filter_map(|lead| state.failed_loads.get(&lead.need.key))
+            .map(|failed| failed.count)
             .max()
             .unwrap_or(0);
         let pause = AFTER_FAILURE.clone().nth(before).unwrap_or_default();
@@ -287,12 +301,13 @@ impl Core {
         leases
             .all("fail", pause, &text.as_bytes()[..text.floor_char_boundary(MAX_ERROR_TEXT)])
             .await;
-        let setback = Setback { error, until: clock::now() + pause, count: (before + 1).min(16) };
+        let failed = FailedLoad { error, until: clock::now() + pause, count: (before + 1).min(16) };
         for lead in leads {
+            // A key that was changed meanwhile deserves a new try at once.
             if state.local.is_unchanged(lead.need.mark) {
-                state.setbacks.insert(lead.need.key.clone(), setback.clone());
+                state.failed_loads.insert(lead.need.key.clone(), failed.clone());
             }
-            lead.land(Err(setback.error.clone()), clock::now(), false);
+            lead.land(Err(failed.error.clone()), clock::now(), false);
         }
     }
 }

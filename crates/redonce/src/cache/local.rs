@@ -58,12 +58,10 @@ impl Local {
         }
     }
 
-    #[inline]
     fn stripe(&self, hash: u64) -> &Stripe {
         &self.stripes[hash as usize % STRIPES]
     }
 
-    #[inline]
     pub(super) fn mark(&self, key: &str) -> Mark {
         let hash = self.hasher.hash_one(key);
         Mark { hash, epoch: self.stripe(hash).epoch.load(SeqCst) }
@@ -75,7 +73,6 @@ impl Local {
     }
 
     /// Whether there probably is a copy.
-    #[inline]
     pub(super) fn may_have(&self, key: &str, mark: Mark) -> bool {
         self.enabled
             && (self.stripe(mark.hash).key.load(Relaxed) == mark.hash
@@ -87,9 +84,9 @@ impl Local {
     }
 
     /// Keeps a copy, unless the key was changed here since `mark`.
-    #[inline]
     pub(super) fn keep(&self, key: &str, mark: Mark, entry: &Entry, now: u64) {
         let (stripe, kept) = (self.stripe(mark.hash), entry.stamp ^ (now / TOUCH_EVERY));
+        // A hot key is kept on every hit, and must not pay for the lock and for moka each time.
         if !self.enabled
             || (stripe.key.load(Relaxed) == mark.hash && stripe.kept.load(Relaxed) == kept)
         {

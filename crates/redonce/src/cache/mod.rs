@@ -9,6 +9,7 @@ mod flight;
 mod get;
 mod load;
 mod local;
+mod outlive;
 mod remote;
 
 use std::{
@@ -25,18 +26,18 @@ use entry::{Entry, unix_ms};
 pub use error::CacheError;
 use flight::Flights;
 use get::Finding;
-use load::{Loader, Setback};
+use load::{FailedLoad, Loader};
 use local::Local;
 use parking_lot::Mutex;
 use redis::RedisResult;
 use remote::Change;
 use tokio::sync::Semaphore;
 
-use crate::{CacheSettings, Client, clock};
+use crate::{client::Client, clock, config::CacheSettings};
 
 const MAX_REFRESHES: usize = 4096;
 const MAX_RECHECKS: usize = 64;
-const MAX_SETBACKS: u64 = 16_384;
+const MAX_FAILED_LOADS: u64 = 16_384;
 
 /// Where an answer came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,9 +70,9 @@ struct State {
     settings: CacheSettings,
     local: Local,
     flights: Flights,
-    setbacks: moka::sync::Cache<String, Setback>,
+    failed_loads: moka::sync::Cache<String, FailedLoad>,
     /// One for each loader that may run.
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
     /// Refreshes get half of them, so that callers who have no value are not kept waiting.
     refresh_turns: Semaphore,
     refreshes: Arc<Semaphore>,
@@ -81,17 +82,24 @@ struct State {
 
 impl State {
     fn new(client: &Client, name: &str) -> Self {
+        if let Some(configured) = client.config().misspelt_cache(name) {
+            tracing::warn!(
+                cache = name,
+                did_you_mean = configured,
+                "this cache is not configured, so it has the default settings"
+            );
+        }
         let settings = client.config().cache(name).clone();
         let loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS);
         Self {
             prefix: format!("{}cache:{}:", client.config().key_prefix(), crate::escape_name(name)),
             local: Local::new(settings.local_bytes),
             flights: Flights::default(),
-            setbacks: moka::sync::Cache::builder()
-                .max_capacity(MAX_SETBACKS)
+            failed_loads: moka::sync::Cache::builder()
+                .max_capacity(MAX_FAILED_LOADS)
                 .time_to_live(Duration::from_secs(60))
                 .build(),
-            turns: Semaphore::new(loads),
+            turns: Semaphore::new(loads).into(),
             refresh_turns: Semaphore::new(loads.div_ceil(2)),
             refreshes: Semaphore::new(MAX_REFRESHES).into(),
             rechecks: Semaphore::new(MAX_RECHECKS).into(),
@@ -102,16 +110,16 @@ impl State {
 
     /// The error of the key's last load, while its backoff lasts.
     fn backing_off(&self, key: &str) -> Option<CacheError> {
-        self.setbacks
+        self.failed_loads
             .get(key)
-            .filter(|setback| clock::now() < setback.until)
-            .map(|setback| setback.error)
+            .filter(|failed| clock::now() < failed.until)
+            .map(|failed| failed.error)
     }
 
     fn forget(&self, key: &str) {
         self.local.forget(key);
         self.flights.ground(key);
-        self.setbacks.invalidate(key);
+        self.failed_loads.invalidate(key);
     }
 }
 
@@ -119,9 +127,41 @@ impl State {
 #[derive(Clone)]
 struct Core {
     client: Client,
-    /// With `local_after` as its deadline.
+    /// For the reads of a caller who has no local copy.
+    patient: Client,
+    /// For the reads of a caller who has a local copy: its deadline is at most `local_after`.
     hurried: Client,
+    /// How long a lookup may take, loading included, if the handle has a deadline of its own.
+    deadline: Option<Duration>,
     state: Arc<State>,
+}
+
+impl Core {
+    fn new(handle: &Client, state: Arc<State>) -> RedisResult<Self> {
+        let (options, settings) = (&handle.options, &handle.pool.env.settings);
+        // `with_timeout` raises a deadline too, and that is no wish to end a load.
+        let raised =
+            options.timeout >= settings.deadline && options.deadline / 3 == options.timeout;
+        let deadline =
+            (options.deadline != settings.deadline && !raised).then_some(options.deadline);
+        let mut client = match &state.settings.pool {
+            Some(pool) => handle.pool(pool)?,
+            None => handle.clone(),
+        };
+        if let Some(deadline) = deadline {
+            client = client.with_deadline(deadline);
+        }
+        // A replica may lack an invalidation that was acknowledged.
+        let client =
+            client.with(|options| (options.idempotency_key, options.replicas) = (None, false));
+        // A Redis that is silent must leave time for the load that stands in for it.
+        let patient =
+            deadline.map_or(client.clone(), |deadline| client.with_deadline(deadline / 2));
+        // Its command timeout stays as it is: that a copy will do is no sign of a dead connection.
+        let hurried = patient
+            .with(|options| options.deadline = options.deadline.min(state.settings.local_after));
+        Ok(Self { client, patient, hurried, deadline, state })
+    }
 }
 
 /// A read-through cache in Redis. However many callers in however many processes miss a key, it
@@ -144,6 +184,9 @@ pub struct Cache<T> {
 impl Client {
     /// The cache called `name`, with its values as JSON. It has the settings under
     /// `[caches.NAME]`, or the defaults.
+    ///
+    /// On a handle from [`with_deadline`](Self::with_deadline), each lookup ends by that deadline,
+    /// waiting and loading included.
     pub fn cache<T>(&self, name: &str) -> RedisResult<Cache<T>>
     where
         Json: Codec<T>,
@@ -161,24 +204,16 @@ impl Client {
             .entry(name.into())
             .or_insert_with(|| State::new(self, name).into())
             .clone();
-        let client = state
-            .settings
-            .pool
-            .as_ref()
-            .map_or_else(|| Ok(self.clone()), |pool| self.pool(pool))?;
-        // A replica may lack an invalidation that was acknowledged.
-        let client =
-            client.with(|options| (options.idempotency_key, options.replicas) = (None, false));
-        let hurried = client.with_deadline(state.settings.local_after.min(client.options.deadline));
-        Ok(Cache { core: Core { client, hurried, state }, codec: Arc::new(codec) })
+        Ok(Cache { core: Core::new(self, state)?, codec: Arc::new(codec) })
     }
 }
 
 impl<T: Send + 'static> Cache<T> {
     /// The value for `key`, or `None` if its row does not exist.
     ///
-    /// `loader` runs only if this caller is the one to load the key: here for a miss, where
-    /// dropping the future hands the load to a waiter, or on a task of its own for a refresh.
+    /// `loader` runs only if this caller is the one to load the key: here for a miss, or on a task
+    /// of its own for a refresh. If this future is dropped, a load that has begun moves to a task
+    /// of its own, and serves those who come later.
     pub async fn get_or_load<F, E>(
         &self,
         key: &str,
@@ -214,21 +249,38 @@ impl<T: Send + 'static> Cache<T> {
                 Ok(vec![load.ok_or(CacheError::WaitTimeout)?.await.map_err(CacheError::loader)?])
             }
         });
-        Box::pin(self.resolve(vec![finding], loader, began))
-            .await?
-            .pop()
-            .ok_or(CacheError::WaitTimeout)
+        let mut answers = Box::pin(self.resolve(vec![finding], loader, began)).await;
+        answers.swap_remove(0)
     }
 
     /// The values of the rows that exist among `keys`: one round trip for the hits, and one call
     /// of `loader` for the misses, which returns the rows that it found.
     ///
     /// `loader` is called again only to refresh stale keys, or to take over another's failed load.
+    /// If any key fails, so does the call. [`lookup_many`](Self::lookup_many) keeps the others.
     pub async fn get_many<F, E>(
         &self,
         keys: impl IntoIterator<Item: AsRef<str>>,
         loader: impl Fn(Vec<String>) -> F + Send + Sync + 'static,
     ) -> Result<HashMap<String, T>, CacheError>
+    where
+        F: Future<Output = Result<HashMap<String, T>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let answers = self.lookup_many(keys, loader).await.into_iter();
+        let row = |(key, answer): (String, Result<Cached<T>, _>)| {
+            answer.map(|answer| Some((key, answer.value?))).transpose()
+        };
+        answers.filter_map(row).collect()
+    }
+
+    /// [`get_many`](Self::get_many), with an answer or an error for each distinct key, in their
+    /// order. So the hits are there even if the loader fails.
+    pub async fn lookup_many<F, E>(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<str>>,
+        loader: impl Fn(Vec<String>) -> F + Send + Sync + 'static,
+    ) -> Vec<(String, Result<Cached<T>, CacheError>)>
     where
         F: Future<Output = Result<HashMap<String, T>, E>> + Send + 'static,
         E: Into<BoxError>,
@@ -247,12 +299,7 @@ impl<T: Send + 'static> Cache<T> {
                 Ok(keys.iter().map(|key| rows.remove(key)).collect())
             }
         });
-        let answers = self.resolve(findings, loader, began).await?;
-        Ok(keys
-            .into_iter()
-            .zip(answers)
-            .filter_map(|(key, answer)| Some((key, answer.value?)))
-            .collect())
+        keys.into_iter().zip(self.resolve(findings, loader, began).await).collect()
     }
 
     /// Removes the value, and keeps any load in flight, in any process, from storing its own.

@@ -10,7 +10,7 @@ use super::{
     Core,
     entry::{Entry, millis, unix_ms},
 };
-use crate::{Client, Outcome, adapter, call::Answer};
+use crate::{adapter, call::Answer, client::Client, error::Outcome};
 
 const SCRIPT: &str = include_str!("entry.lua");
 
@@ -56,7 +56,6 @@ impl Core {
     }
 
     /// Reads one key, in one round trip.
-    #[inline]
     pub(super) async fn look(&self, client: &Client, key: &str) -> RedisResult<Look> {
         let key = self.redis_key(key);
         look(client.call().command(|| read(&key)).await)
@@ -111,12 +110,10 @@ impl Core {
     }
 }
 
-#[inline]
 fn read(key: &[u8]) -> Command<'_> {
     Command::new([b"HMGET", key, b"entry", b"lease"])
 }
 
-#[inline]
 fn look(answer: Answer) -> RedisResult<Look> {
     let reply = answer?;
     match resp::error_text(&reply) {
@@ -145,7 +142,6 @@ fn verdict(answer: Answer) -> RedisResult<Verdict> {
 }
 
 /// The first two elements of an array of strings and nils.
-#[inline]
 fn strings(reply: &Bytes) -> [Option<Bytes>; 2] {
     let mut rest = resp::header(reply)
         .filter(|header| header.kind == b'*')

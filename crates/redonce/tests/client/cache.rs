@@ -150,8 +150,8 @@ async fn a_thousand_callers_in_four_processes_cause_one_load_of_a_cold_expired_o
 }
 
 #[tokio::test]
-async fn c1_when_the_loading_caller_is_dropped_or_panics_one_waiter_takes_over() {
-    for (panics, elsewhere) in [(false, false), (false, true), (true, false), (true, true)] {
+async fn c1_when_the_loader_panics_one_waiter_takes_over() {
+    for (abandoned, elsewhere) in [(false, false), (false, true), (true, false), (true, true)] {
         let (server, database) = (Server::start(), Database::new());
         let cache = process(server.url(), |cache| cache);
         let waiting = if elsewhere { process(server.url(), |cache| cache) } else { cache.clone() };
@@ -161,17 +161,117 @@ async fn c1_when_the_loading_caller_is_dropped_or_panics_one_waiter_takes_over()
             (0..5).map(|_| database.get(&waiting, "k", Ok("taken over"))).collect();
         eventually("all wait", || waiting.stats().shared_waits == 5).await;
 
-        if panics {
-            database.finish.add_permits(1)
-        } else {
+        if abandoned {
             leader.abort()
+        } else {
+            database.finish.add_permits(1)
         }
-        assert_eq!(leader.await.unwrap_err().is_panic(), panics);
+        assert_eq!(leader.await.unwrap_err().is_cancelled(), abandoned);
         database.finish.add_permits(9);
 
         assert_eq!(join_all(waiters.into_iter().map(value)).await, ["taken over"; 5]);
         database.started(2).await;
     }
+}
+
+#[tokio::test]
+async fn a_load_outlives_the_caller_that_began_it_and_serves_those_who_come_later() {
+    for (elsewhere, redis_up) in [(false, true), (true, true), (false, false)] {
+        let (server, database) = (Server::start(), Database::new());
+        let cache = process(server.url(), |cache| cache);
+        let later = if elsewhere { process(server.url(), |cache| cache) } else { cache.clone() };
+        if !redis_up {
+            server.kill();
+        }
+        let impatient = database.get(&cache, "k", Ok("first"));
+        database.started(1).await;
+        impatient.abort();
+        assert!(impatient.await.unwrap_err().is_cancelled());
+
+        let call = database.get(&later, "k", Ok("second"));
+        eventually("it waits or loads", || {
+            later.stats().shared_waits == 1 || database.started.load(SeqCst) == 2
+        })
+        .await;
+        database.finish.add_permits(9);
+
+        assert_eq!(value(call).await, "first");
+        database.started(1).await;
+    }
+}
+
+#[tokio::test]
+async fn a_caller_that_leaves_before_its_turn_leaves_no_load_behind() {
+    let (server, database) = (Server::start(), Database::new());
+    let cache = process(server.url(), |cache| cache.max_loads(1));
+    let running = database.get(&cache, "other", Ok("row"));
+    database.started(1).await;
+    let queued = database.get(&cache, "k", Ok("unwanted"));
+    let leased = || server.query::<bool>(&format!("HEXISTS {KEY} lease"));
+    eventually("it holds the lease", leased).await;
+
+    queued.abort();
+    eventually("the lease is given up", || !leased()).await;
+    database.finish.add_permits(9);
+
+    assert_eq!(value(running).await, "row");
+    assert_eq!(read(&cache, "k", "wanted").await.0, "wanted");
+    database.started(1).await;
+}
+
+#[tokio::test]
+async fn a_handles_deadline_ends_a_lookup_and_the_load_goes_on() {
+    for pool in [None, Some("side".to_owned())] {
+        let (server, database) = (Server::start(), Database::new());
+        let client = client(server.url(), |config| {
+            let rows =
+                |cache: CacheOptions| cache.pool(pool).max_wait(AGES / 6).load_timeout(AGES / 6);
+            patient(config).pool("side", |pool| pool).cache("rows", rows)
+        });
+        let (cache, hasty) =
+            (client.cache("rows").unwrap(), client.with_deadline(ms(300)).cache("rows").unwrap());
+
+        // Once as the caller that loads, and once as one that waits for it.
+        for _ in 0..2 {
+            let error = database.get(&hasty, "k", Ok("slow")).await.unwrap().unwrap_err();
+            assert!(error.to_string().contains("deadline"), "{error}");
+        }
+        database.finish.add_permits(9);
+        assert_eq!(value(database.get(&cache, "k", Ok("slow"))).await, "slow");
+    }
+}
+
+#[tokio::test]
+async fn a_silent_redis_leaves_part_of_a_handles_deadline_for_the_load() {
+    let server = Server::start();
+    let relay = Relay::to(&server).await;
+    relay.silence_new();
+    let client = client(relay.url(), |config| {
+        patient(config)
+            .pool("side", |pool| pool)
+            .cache("rows", |cache| cache.pool(Some("side".into())))
+    });
+    let cache = client.with_deadline(ms(2000)).cache("rows").unwrap();
+
+    // Without the handle's deadline, the pool's would keep it for twice this long.
+    let answer = tokio::time::timeout(AGES / 2, read(&cache, "k", "row")).await.unwrap();
+    assert_eq!((answer, relay.faults() > 0), (("row".into(), Source::Fresh), true));
+}
+
+#[test]
+fn a_name_that_is_nearly_that_of_a_configured_cache_gets_one_warning() {
+    let (logs, _guard) = capture_logs();
+    let client = client("unix:///unused", |config| config.cache("products", |cache| cache));
+
+    for name in ["products", "orders", "prodcuts", "prodcuts"] {
+        client.cache::<String>(name).unwrap();
+    }
+
+    let logs = logs();
+    assert!(
+        matches!(logs.lines().collect::<Vec<_>>()[..], [line] if line.contains("prodcuts") && line.contains("products")),
+        "{logs}"
+    );
 }
 
 #[tokio::test]
@@ -450,6 +550,24 @@ async fn get_many_makes_one_round_trip_for_hits_and_one_load_for_misses() {
     );
     read(&cache, "a", "unused").await;
     assert_eq!(relay.requests() - before, 2, "a lone hit is one round trip too");
+}
+
+#[tokio::test]
+async fn the_hits_among_many_keys_survive_a_loader_that_fails() {
+    let server = Server::start();
+    let cache = process(server.url(), |cache| cache);
+    read(&cache, "hit", "row").await;
+    let down = |_| ready(Err::<HashMap<_, _>, _>("database down"));
+
+    // The second time, the miss is backed off and no loader runs.
+    for _ in 0..2 {
+        let answers = cache.lookup_many(["miss", "hit", "miss"], down).await;
+        let [(miss, Err(CacheError::Loader(_))), (hit, Ok(found))] = &answers[..] else {
+            panic!("{answers:?}")
+        };
+        assert_eq!((&**miss, &**hit, found.value.as_deref()), ("miss", "hit", Some("row")));
+    }
+    assert!(matches!(cache.get_many(["hit", "miss"], down).await, Err(CacheError::Loader(_))));
 }
 
 #[tokio::test]
