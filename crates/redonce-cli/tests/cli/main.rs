@@ -6,6 +6,7 @@ mod drill;
 mod proxy;
 mod proxy_access;
 mod proxy_limits;
+mod released;
 mod sidecar;
 mod spring;
 

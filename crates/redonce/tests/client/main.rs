@@ -19,6 +19,7 @@ mod idempotency;
 mod manual;
 mod observe;
 mod overload;
+mod released;
 mod retry;
 mod sentinel;
 mod support;
