@@ -1,64 +1,94 @@
-//! The client's path as RESP bytes, for the `redonce` program. It is no part of the public API,
-//! and may change in any release.
+//! What the `redonce` program needs beyond the public API. It may change in any release.
+//!
+//! | For | Use |
+//! |---|---|
+//! | The proxy's logins | [`Login`], [`log_in`], [`verify`] |
+//! | Calls as RESP bytes, on the client's own path | [`Gateway`] |
+//! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
+//! | Settings, and the live check | [`sidecar_config`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
 
-#![allow(missing_docs)]
-
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use bytes::Bytes;
 use redis::RedisResult;
-use redonce_core::{command::Command, resp::write_header};
+use redonce_core::command::Command;
 
-pub use crate::dedicated::topics::{Delivery, TopicKind};
+pub use crate::dedicated::topics::{Delivery, Topic, TopicKind};
 use crate::{
-    Cause, Client, Config, ConfigError, PoolSettings,
-    call::{self, Answer, Committed},
-    config::{Address, Secret},
-    dedicated::{Session, topics::Topics},
-    error::Failure,
+    call::{self, Committed},
+    client::Client,
+    config::{Address, Config, ConfigError, PoolSettings, Secret},
+    dedicated::{self, own_keys::OwnKeys, topics::Topics},
+    error::{self, Cause, Outcome},
     net::Connector,
 };
 
-/// Who a client of the sidecar is to the server.
+/// The server's reply, which may be its error, or why there is none.
+pub type Answer = Result<Bytes, Failure>;
+
+/// Why a command has no reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// `NotExecuted` or `Unknown`, of this command alone.
+    pub outcome: Outcome,
+    /// What ended it.
+    pub cause: Cause,
+    /// The cause in words, and its details.
+    pub text: Box<str>,
+}
+
+impl Failure {
+    /// A command that did not run.
+    pub fn not_executed(cause: Cause, detail: impl fmt::Display) -> Self {
+        Self { outcome: Outcome::NotExecuted, cause, text: format!("{cause}: {detail}").into() }
+    }
+
+    /// Whether the same command may succeed later.
+    pub fn may_pass(&self) -> bool {
+        !self.cause.is_final() || self.cause == Cause::Closed
+    }
+
+    fn of(failure: &error::Failure) -> Self {
+        let outcome = if failure.unknown { Outcome::Unknown } else { Outcome::NotExecuted };
+        Self { outcome, cause: failure.last.cause, text: failure.to_string().into() }
+    }
+}
+
+fn typed<T>(result: Result<T, Box<error::Failure>>) -> Result<T, Failure> {
+    result.map_err(|failure| Failure::of(&failure))
+}
+
+/// Who a client of the proxy is to the server. It has no `Debug`, as it holds a password.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Login {
     /// The user and the password. With neither these nor `lent`, it has no credentials.
     pub credentials: Option<(String, String)>,
     /// Whether it has the configured credentials.
     pub lent: bool,
+    /// Its database.
     pub db: i64,
+    /// Whether it speaks RESP3.
     pub resp3: bool,
 }
 
-/// Why a login failed.
+/// Why a login, or another change of a connection, did not come about.
+#[derive(Clone, Debug)]
 pub enum Denial {
-    /// The server's own error, as a frame.
-    Refused(Bytes),
-    /// The server could not be asked: the error frame to answer with.
-    Unreachable(Bytes),
+    /// The server said no: the text of its error.
+    Rejected(String),
+    /// The server could not be asked.
+    Failed(Failure),
 }
 
-/// Reads a file for the sidecar, whose clients need more dedicated connections than one program's.
-pub fn sidecar_config(text: &str) -> Result<Config, ConfigError> {
-    Config::from_toml_over(text, Some(1024))
-}
-
-/// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
-pub fn line_of(config: &Config, key: &str) -> Option<usize> {
-    config.lines.get(key).copied()
-}
-
-/// The value that a pool has for `key`, as TOML.
-pub fn setting(pool: &PoolSettings, key: &str) -> Option<String> {
-    pool.entries().into_iter().find_map(|(known, value)| (known == key).then_some(value))
-}
-
-pub fn db(client: &Client) -> i64 {
-    client.pool.env.connector.db
-}
-
-pub fn is_cluster(client: &Client) -> bool {
-    client.pool.router.is_cluster()
+impl From<Failure> for Denial {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
 }
 
 /// A client like `base` with connections of its own, on which requests gather. A named user's keys
@@ -77,94 +107,196 @@ pub fn log_in(base: &Client, login: &Login) -> RedisResult<Client> {
     Client::with_connector(Arc::new(config), connector)
 }
 
-/// Has the server judge the client's credentials, on a new connection.
+/// Has the server judge the client's credentials, database and protocol, on a new connection.
 pub async fn verify(client: &Client) -> Result<(), Denial> {
     client.call().verify().await.map_err(|failure| {
-        match (failure.last.cause, failure.last.detail.as_deref()) {
+        Denial::Rejected(match (failure.last.cause, failure.last.detail.as_deref()) {
             (Cause::Authentication, Some(text)) if text.starts_with("NOAUTH") => {
-                Denial::Refused(error("NOAUTH Authentication required."))
+                "NOAUTH Authentication required.".into()
             }
-            (Cause::Authentication, Some(text)) => Denial::Refused(error(text)),
+            (Cause::Authentication, Some(text)) => text.into(),
             (Cause::Refused, Some(text)) => {
-                Denial::Refused(error(text.split_once(" got: ").map_or(text, |(_, error)| error)))
+                text.split_once(" got: ").map_or(text, |(_, error)| error).into()
             }
-            _ => Denial::Unreachable(frame(Err(failure))),
-        }
+            _ => return Failure::of(&failure).into(),
+        })
     })
 }
 
-/// The server's reply to `HELLO` in the client's own protocol, which changes nothing.
-pub async fn hello(client: &Client) -> Bytes {
-    frame(client.call().inquire(None, &[Command::new([&b"HELLO"[..]])], None).await)
-}
+/// A client's calls, with requests and replies left as RESP.
+#[derive(Clone)]
+pub struct Gateway(Client);
 
-/// The error for a command that can't be run at all, so that it need not fail its neighbours.
-pub fn objection(client: &Client, command: &Command<'_>) -> Option<Bytes> {
-    call::check(&client.pool, command).err().map(|fault| error(&format!("NOTEXECUTED {fault}")))
-}
-
-#[inline]
-pub async fn command(client: &Client, command: &Command<'_>) -> Bytes {
-    frame(client.call().command(|| command.clone()).await)
-}
-
-pub async fn pipeline(
-    client: &Client,
-    commands: &[Command<'_>],
-) -> impl Iterator<Item = Bytes> + use<> {
-    client.call().pipeline(commands).await.into_iter().map(frame)
-}
-
-/// The reply to `EXEC`.
-pub async fn transaction(client: &Client, commands: &[Command<'_>]) -> Bytes {
-    frame(client.call().transaction(commands).await.map(|committed| match committed {
-        Committed::Transcript(mut frames) => frames.pop().unwrap_or_default(),
-        Committed::Replies(replies) => {
-            let mut out = Vec::new();
-            write_header(&mut out, b'*', replies.len());
-            replies.iter().for_each(|reply| out.extend_from_slice(reply));
-            out.into()
-        }
-    }))
-}
-
-/// A dedicated connection.
-pub struct Own(Session);
-
-impl Own {
-    pub async fn open(client: &Client, key: Option<&[u8]>) -> Result<Self, Bytes> {
-        Session::open(client, key).await.map(Self).map_err(|failure| frame(Err(failure)))
+impl Gateway {
+    /// Calls go as they would on `client`.
+    pub fn new(client: Client) -> Self {
+        Self(client)
     }
 
-    /// The reply to the last of `commands`.
-    pub async fn run(&mut self, commands: &[Command<'_>]) -> Bytes {
-        frame(self.0.run(commands).await.map(|mut replies| replies.pop().unwrap_or_default()))
+    /// The same, with no read sent to a replica.
+    pub fn on_primary(&self) -> Self {
+        Self(self.0.with(|options| options.replicas = false))
+    }
+
+    /// The same, with an idempotency key.
+    pub fn idempotent(&self, id: &str) -> Self {
+        Self(self.0.idempotent(id))
+    }
+
+    /// The user that it logs in as.
+    pub fn user(&self) -> &str {
+        self.0.pool.env.connector.username.as_deref().unwrap_or("default")
+    }
+
+    /// The database that it selects.
+    pub fn db(&self) -> i64 {
+        self.0.pool.env.connector.db
+    }
+
+    /// See [`is_cluster`].
+    pub fn is_cluster(&self) -> bool {
+        is_cluster(&self.0)
+    }
+
+    /// Whether redonce keeps `key` for itself.
+    pub fn owns(&self, key: &[u8]) -> bool {
+        OwnKeys::of(&self.0).contains(key)
+    }
+
+    /// Whether `command` can be run at all. One that can't fails the pipeline that it is in.
+    pub fn accepts(&self, command: &Command<'_>) -> bool {
+        call::check(&self.0.pool, command).is_ok()
+    }
+
+    /// Fails if a cluster keeps the keys of `commands` in more than one slot.
+    pub fn check_one_slot(&self, commands: &[Command<'_>]) -> Result<(), Failure> {
+        self.0.pool.router.slot_of(commands).map(drop).map_err(|fault| Failure {
+            outcome: Outcome::NotExecuted,
+            cause: fault.cause,
+            text: fault.to_string().into(),
+        })
+    }
+
+    /// Runs one command.
+    pub async fn command(&self, command: &Command<'_>) -> Answer {
+        typed(self.0.call().command(|| command.clone()).await)
+    }
+
+    /// Runs commands in order. Each has an answer of its own.
+    pub async fn pipeline(&self, commands: &[Command<'_>]) -> Vec<Answer> {
+        self.0.call().pipeline(commands).await.into_iter().map(typed).collect()
+    }
+
+    /// Runs commands as `MULTI` and `EXEC` would, and gives the reply to `EXEC`.
+    pub async fn transaction(&self, commands: &[Command<'_>]) -> Answer {
+        Ok(match typed(self.0.call().transaction(commands).await)? {
+            Committed::Transcript(mut frames) => frames.pop().unwrap_or_default(),
+            Committed::Replies(replies) => {
+                let mut out = Vec::new();
+                redonce_core::resp::write_header(&mut out, b'*', replies.len());
+                replies.iter().for_each(|reply| out.extend_from_slice(reply));
+                out.into()
+            }
+        })
+    }
+
+    /// The server's reply to a `HELLO` that changes nothing.
+    pub async fn hello(&self) -> Answer {
+        typed(self.0.call().inquire(None, &[Command::new([&b"HELLO"[..]])], None).await)
+    }
+
+    /// A dedicated connection to the primary that has `key`, or to any.
+    pub async fn reserve(&self, key: Option<&[u8]>) -> Result<Reserved, Failure> {
+        typed(dedicated::Session::open(&self.0, key).await).map(Reserved)
+    }
+
+    /// A dedicated connection to the primary, on which the server may push.
+    pub async fn feed(&self) -> Result<Feed, Failure> {
+        typed(dedicated::feed::Feed::open(&self.0).await).map(Feed)
+    }
+
+    /// An empty set of subscriptions.
+    pub fn subscriptions(&self) -> Subscriptions {
+        Subscriptions(Topics::new(self.0.clone()))
     }
 }
 
-/// A client's subscriptions. Errors are frames.
+/// A dedicated connection that may hold state, such as `WATCH`. Once it fails, it always does.
+pub struct Reserved(dedicated::Session);
+
+impl Reserved {
+    /// Sends `commands` at most once, and gives their replies.
+    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+        typed(self.0.run(commands).await)
+    }
+}
+
+/// A dedicated connection for `MONITOR` or `CLIENT TRACKING`. It fails when it breaks, falls
+/// silent or leads to a server that was replaced, and must be dropped then.
+pub struct Feed(dedicated::feed::Feed);
+
+impl Feed {
+    /// Sends `commands` at most once, and gives their replies. Pushes among those are kept.
+    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+        typed(self.0.run(commands).await)
+    }
+
+    /// The next frame that the server sent unasked.
+    pub fn poll_push(&mut self, cx: &mut Context<'_>) -> Poll<Answer> {
+        self.0.poll_push(cx).map(typed)
+    }
+}
+
+/// Subscriptions that are renewed after a lost connection.
 pub struct Subscriptions(Topics);
 
 impl Subscriptions {
-    pub fn new(client: &Client) -> Self {
-        Self(Topics::new(client.clone()))
+    /// Subscribes to all of `topics`, or to none that is new. The inner error is the server's.
+    pub async fn subscribe(&mut self, topics: &[Topic]) -> Result<Result<(), Bytes>, Failure> {
+        typed(self.0.subscribe(topics).await)
     }
 
-    pub fn topics(&self) -> impl Iterator<Item = &(TopicKind, Bytes)> {
-        self.0.topics()
+    /// Leaves `topics`, and waits until all that was published before is ready for
+    /// [`next_if`](Self::next_if). With no topics, it only waits.
+    pub async fn unsubscribe(&mut self, topics: &[Topic]) {
+        topics.iter().for_each(|topic| self.0.unsubscribe(topic));
+        self.0.catch_up().await;
     }
 
-    pub async fn subscribe(&mut self, kind: TopicKind, name: Bytes) -> Result<(), Bytes> {
-        self.0.subscribe((kind, name)).await.map_err(|failure| frame(Err(failure)))?
+    /// Makes later subscriptions and renewals through `gateway`.
+    pub fn continue_through(&mut self, gateway: &Gateway) {
+        self.0.continue_as(gateway.0.clone());
     }
 
-    pub fn unsubscribe(&mut self, kind: TopicKind, name: Bytes) {
-        self.0.unsubscribe(&(kind, name));
+    /// The next delivery that has arrived already, if `wanted` accepts it.
+    pub fn next_if(&mut self, wanted: impl FnOnce(&Delivery) -> bool) -> Option<Delivery> {
+        self.0.next_if(wanted)
     }
 
-    pub async fn next(&mut self) -> Result<Delivery, Bytes> {
-        self.0.next().await.map_err(|failure| frame(Err(failure)))?
+    /// The next delivery. It fails only where no new connection can help.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, Failure>> {
+        self.0.poll_next(cx).map(typed)
     }
+}
+
+/// Reads a file for the proxy, whose clients need more dedicated connections than one program's.
+pub fn sidecar_config(text: &str) -> Result<Config, ConfigError> {
+    Config::from_toml_over(text, Some(1024))
+}
+
+/// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
+pub fn line_of(config: &Config, key: &str) -> Option<usize> {
+    config.lines.get(key).copied()
+}
+
+/// The value that a pool has for `key`, as TOML.
+pub fn setting(pool: &PoolSettings, key: &str) -> Option<String> {
+    pool.entries().into_iter().find_map(|(known, value)| (known == key).then_some(value))
+}
+
+/// Whether the client routes by slot. It knows once it has connected.
+pub fn is_cluster(client: &Client) -> bool {
+    client.pool.router.is_cluster()
 }
 
 /// Where one of the client's primaries listens: a host and port, or a socket's path.
@@ -184,16 +316,4 @@ pub fn through(base: &Client, relay: SocketAddr, host: Option<String>) -> RedisR
     let mut connector = Connector::new(&config)?;
     connector.lone = true;
     Client::with_connector(Arc::new(config), connector)
-}
-
-#[inline]
-fn frame(answer: Answer) -> Bytes {
-    answer.unwrap_or_else(|failure: Box<Failure>| {
-        error(&format!("{} {failure}", if failure.unknown { "UNKNOWN" } else { "NOTEXECUTED" }))
-    })
-}
-
-/// An error frame. Line ends in `text` become spaces, so that it can't be read as more.
-pub fn error(text: &str) -> Bytes {
-    format!("-{}\r\n", text.replace(['\r', '\n'], " ")).into()
 }

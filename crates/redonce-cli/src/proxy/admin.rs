@@ -46,6 +46,10 @@ pub(super) fn start_metrics(wanted: bool) -> anyhow::Result<Option<PrometheusHan
         "redonce.proxy.gaps",
         "Times that a subscriber may have missed messages"
     );
+    metrics::describe_counter!(
+        "redonce.proxy.disconnects",
+        "Connections closed in place of an error reply"
+    );
     // Samples pile up until they are folded into the buckets.
     let folding = handle.clone();
     tokio::spawn(async move {
@@ -59,6 +63,10 @@ pub(super) fn start_metrics(wanted: bool) -> anyhow::Result<Option<PrometheusHan
 
 pub(super) fn count_refusal(reason: &'static str) {
     metrics::counter!("redonce.proxy.refusals", "reason" => reason).increment(1);
+}
+
+pub(super) fn count_disconnect() {
+    metrics::counter!("redonce.proxy.disconnects").increment(1);
 }
 
 pub(super) async fn serve(

@@ -1,27 +1,30 @@
 //! `redonce proxy`: a sidecar that speaks the Redis protocol, on the client's own path.
+//!
+//! Each client has one task, its `handler`, which joins three parts that don't know each other's
+//! insides: the `connection` owns the socket, the `state` says what each command needs, and the
+//! `backend` gets that from Redis. Clients share the `upstream` logins, and meet in the `roster`.
 
 mod admin;
-mod identity;
-mod local;
-mod pubsub;
+mod backend;
+mod connection;
+mod frame;
+mod handler;
 mod request;
-mod session;
+mod roster;
 mod settings;
-mod transaction;
+mod state;
+mod tap;
+mod tracking;
 mod upstream;
+mod watch;
 
-use std::{
-    os::unix::fs::FileTypeExt,
-    path::PathBuf,
-    process::ExitCode,
-    sync::{Arc, atomic::AtomicUsize},
-    time::Duration,
-};
+use std::{os::unix::fs::FileTypeExt, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
+use handler::Handler;
 use redonce::Client;
-use session::Session;
-use settings::{Bind, Listener, Settings};
+use roster::Roster;
+use settings::{Bind, Listener, OnFailure, Settings};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{TcpSocket, UnixListener},
@@ -52,6 +55,10 @@ pub(crate) struct Args {
     /// Lets every client of --listen act with the configured credentials, without AUTH.
     #[arg(long, requires = "listen")]
     lend_credentials: bool,
+    /// How a client of --listen learns that Redis could not be reached. Workers and caches that
+    /// take only a broken connection for an outage need `disconnect`. [default: reply]
+    #[arg(long, requires = "listen")]
+    on_failure: Option<OnFailure>,
     /// Where to serve /metrics, /health and /ready: PORT (on loopback) or HOST:PORT.
     #[arg(long)]
     admin: Option<Bind>,
@@ -60,15 +67,24 @@ pub(crate) struct Args {
     log: admin::LogFormat,
 }
 
-/// What all sessions share.
+/// How long calls have to end when the proxy stops, and clients to take their last replies.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// What all clients share.
 struct Proxy {
     settings: Settings,
     upstream: Upstream,
     clients: Arc<Semaphore>,
-    /// The bytes of requests that sessions hold beyond their allowance.
-    buffered: AtomicUsize,
+    roster: Arc<Roster>,
+    /// Cancelled when the listeners are to close.
     draining: CancellationToken,
-    sessions: TaskTracker,
+    tasks: TaskTracker,
+}
+
+/// What the clients of one listener share.
+struct Listening {
+    proxy: Arc<Proxy>,
+    listener: Arc<Listener>,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -78,11 +94,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         let metrics = admin::start_metrics(settings.admin.is_some())?;
         tracing::info!(settings = config.to_string(), proxy = ?settings, "starting");
         let proxy = Arc::new(Proxy {
-            upstream: Upstream::new(Client::new(config)?),
+            upstream: Upstream::new(Client::new(config)?, settings.max_logins),
             clients: Arc::new(Semaphore::new(settings.max_clients)),
-            buffered: 0.into(),
+            roster: Roster::new(settings.max_buffered_bytes),
             draining: CancellationToken::new(),
-            sessions: TaskTracker::new(),
+            tasks: TaskTracker::new(),
             settings,
         });
         let (mut terminate, mut interrupt) =
@@ -103,17 +119,29 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             _ = interrupt.recv() => {}
         }
         tracing::info!("draining");
-        proxy.draining.cancel();
-        proxy.sessions.close();
-        let drained =
-            tokio::time::timeout(proxy.settings.drain, proxy.sessions.wait()).await.is_ok();
-        // Calls that are left get their true outcome, and a moment in which to pass it on.
-        let grace = Duration::from_secs(1);
-        proxy.upstream.shut_down(if drained { grace } else { Duration::ZERO }).await;
-        let _ = tokio::time::timeout(grace, proxy.sessions.wait()).await;
+        let drained = drain(&proxy).await;
         tracing::info!(drained, "stopped");
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// Ends every client without losing a reply, and says whether they finished within `drain`.
+async fn drain(Proxy { settings, upstream, roster, draining, tasks, .. }: &Proxy) -> bool {
+    draining.cancel();
+    tasks.close();
+    roster.announce(&roster.draining);
+    // A client that waits for a job has no work to finish, and might wait for ever.
+    let finished = async {
+        while !roster.is_only_waiting() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let drained = tokio::time::timeout(settings.drain, finished).await.is_ok();
+    roster.announce(&roster.stopping);
+    // The calls that are left are ended, not dropped: each has its true outcome to pass on.
+    upstream.shut_down(GRACE).await;
+    let _ = tokio::time::timeout(2 * GRACE, tasks.wait()).await;
+    drained
 }
 
 async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<()> {
@@ -132,13 +160,13 @@ async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<(
             let accept = move || {
                 let socket = socket.clone();
                 async move {
-                    socket
-                        .accept()
-                        .await
-                        .and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream))
+                    let (stream, peer) = socket.accept().await?;
+                    stream.set_nodelay(true)?;
+                    let addresses = [peer, stream.local_addr()?].map(|end| end.to_string());
+                    Ok((stream, addresses))
                 }
             };
-            proxy.sessions.spawn(serve(proxy.clone(), listener.clone(), accept));
+            proxy.tasks.spawn(serve(proxy.clone(), listener.clone(), accept));
             address
         }
         Bind::Unix(path) => {
@@ -150,12 +178,13 @@ async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<(
                 std::fs::remove_file(&path)?;
             }
             let socket = Arc::new(UnixListener::bind(&path)?);
+            let address = format!("{}:0", path.display());
             let accept = move || {
-                let socket = socket.clone();
-                async move { Ok(socket.accept().await?.0) }
+                let (socket, addresses) = (socket.clone(), [address.clone(), address.clone()]);
+                async move { Ok((socket.accept().await?.0, addresses)) }
             };
             let serving = serve(proxy.clone(), listener.clone(), accept);
-            proxy.sessions.spawn(async move {
+            proxy.tasks.spawn(async move {
                 serving.await;
                 let _ = std::fs::remove_file(path);
             });
@@ -166,15 +195,17 @@ async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<(
     Ok(())
 }
 
+/// `accept` gives a client's socket, with its address and ours.
 async fn serve<S, F>(proxy: Arc<Proxy>, listener: Arc<Listener>, accept: impl Fn() -> F)
 where
-    F: Future<Output = std::io::Result<S>>,
+    F: Future<Output = std::io::Result<(S, [String; 2])>>,
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
     let clients = metrics::gauge!("redonce.proxy.clients");
+    let listening = Arc::new(Listening { proxy: proxy.clone(), listener });
     while let Some(accepted) = proxy.draining.run_until_cancelled(accept()).await {
-        let mut stream = match accepted {
-            Ok(stream) => stream,
+        let (mut stream, addresses) = match accepted {
+            Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!(%error, "can't accept a client");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -188,10 +219,11 @@ where
                 .await;
             continue;
         };
-        let (session, clients) = (Session::new(proxy.clone(), listener.clone()), clients.clone());
-        proxy.sessions.spawn(async move {
+        let (handler, clients) =
+            (Handler::new(stream, addresses, listening.clone()), clients.clone());
+        proxy.tasks.spawn(async move {
             clients.increment(1);
-            let _ = session.serve(stream).await;
+            handler.serve().await;
             clients.decrement(1);
             drop(place);
         });

@@ -50,6 +50,17 @@ impl fmt::Display for Bind {
     }
 }
 
+/// How a client learns that Redis could not be reached for its command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum OnFailure {
+    /// By a -NOTEXECUTED error.
+    #[default]
+    Reply,
+    /// By a closed connection, where sending everything again would be safe.
+    Disconnect,
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Listener {
@@ -58,6 +69,8 @@ pub(super) struct Listener {
     pub(super) pool: String,
     #[serde(default)]
     pub(super) lend_credentials: bool,
+    #[serde(default)]
+    pub(super) on_failure: OnFailure,
 }
 
 fn default_pool() -> String {
@@ -71,6 +84,7 @@ pub(super) struct Settings {
     pub(super) admin: Option<Bind>,
     pub(super) threads: usize,
     pub(super) max_clients: usize,
+    pub(super) max_logins: usize,
     pub(super) max_request_bytes: usize,
     pub(super) max_buffered_bytes: usize,
     #[serde(deserialize_with = "duration")]
@@ -84,6 +98,7 @@ impl Default for Settings {
             admin: None,
             threads: 1,
             max_clients: 10_000,
+            max_logins: 256,
             max_request_bytes: 64 << 20,
             max_buffered_bytes: 512 << 20,
             drain: Duration::from_secs(10),
@@ -124,11 +139,17 @@ impl Settings {
         for (key, value, most) in [
             ("threads", proxy.threads, 1024),
             ("max_clients", proxy.max_clients, 1 << 24),
-            ("max_request_bytes", proxy.max_request_bytes, proxy.max_buffered_bytes),
+            ("max_logins", proxy.max_logins, 1 << 24),
         ] {
             if !(1..=most).contains(&value) {
                 return problem(format!("`proxy.{key}` must be from 1 to {most}"));
             }
+        }
+        if !(1..=proxy.max_buffered_bytes).contains(&proxy.max_request_bytes) {
+            return problem(format!(
+                "`proxy.max_request_bytes` must be from 1 to {}, which is `proxy.max_buffered_bytes`",
+                proxy.max_buffered_bytes
+            ));
         }
         Ok(proxy)
     }
@@ -152,6 +173,7 @@ pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
             listen,
             pool: default_pool(),
             lend_credentials: args.lend_credentials,
+            on_failure: args.on_failure.unwrap_or_default(),
         });
     } else if settings.listeners.is_empty() {
         bail!("say where to listen: pass --listen 6380, or add [[proxy.listeners]] to the file");

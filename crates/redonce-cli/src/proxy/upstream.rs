@@ -2,67 +2,88 @@
 //! connection, batch or ledger is ever shared between two users.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redonce::{
     Cause, Client,
-    internal::{self, Denial, Login},
+    internal::{self, Denial, Failure, Gateway, Login},
 };
 use tokio::sync::Semaphore;
 
-const MAX_LOGINS: usize = 256;
+use super::frame;
+
+/// The most command names that one login remembers. A server has a few hundred.
+const MAX_KNOWN: usize = 1024;
 /// So that a crowd of clients that log in together does not become a crowd of connections.
 const MAX_VERIFYING: usize = 32;
 /// How long the server's verdict on a login that no `AUTH` has just made is reused.
 const VERDICT_LASTS: Duration = Duration::from_secs(1);
 
-/// One login's client. Sessions hold it, which keeps it from being dropped.
+/// One login's client. The proxy's clients hold it, which keeps it from being dropped.
 pub(super) struct Access {
     pub(super) client: Client,
     /// Held while it is renewed, so that those who need that share one connection.
-    verdict: tokio::sync::Mutex<Option<(Instant, Result<(), Bytes>)>>,
+    verdict: tokio::sync::Mutex<Option<(Instant, Result<(), Denial>)>>,
+    /// The commands beyond our table that the server has been seen to take from this login.
+    known: Mutex<HashSet<Vec<u8>>>,
+}
+
+impl Access {
+    pub(super) fn knows(&self, command: &[u8]) -> bool {
+        self.known.lock().contains(command)
+    }
+
+    pub(super) fn learn(&self, command: Vec<u8>) {
+        let mut known = self.known.lock();
+        if known.len() < MAX_KNOWN {
+            known.insert(command);
+        }
+    }
 }
 
 pub(super) struct Upstream {
     base: Client,
     logins: Mutex<HashMap<Login, Arc<Access>>>,
+    max_logins: usize,
     verifying: Semaphore,
 }
 
 impl Upstream {
-    pub(super) fn new(base: Client) -> Self {
-        Self { base, logins: Mutex::default(), verifying: Semaphore::new(MAX_VERIFYING) }
+    pub(super) fn new(base: Client, max_logins: usize) -> Self {
+        Self {
+            base,
+            logins: Mutex::default(),
+            max_logins,
+            verifying: Semaphore::new(MAX_VERIFYING),
+        }
     }
 
     pub(super) fn first_login(&self, lent: bool) -> Login {
-        Login { lent, db: internal::db(&self.base), ..Login::default() }
+        Login { lent, db: Gateway::new(self.base.clone()).db(), ..Login::default() }
     }
 
     /// Has the server judge `login`. With `afresh`, as for `AUTH`, no earlier verdict counts.
-    pub(super) async fn log_in(&self, login: &Login, afresh: bool) -> Result<Arc<Access>, Bytes> {
+    pub(super) async fn log_in(&self, login: &Login, afresh: bool) -> Result<Arc<Access>, Denial> {
         let known = self.logins.lock().get(login).cloned();
         let access = match known {
             Some(access) => access,
             None => {
-                let client = internal::log_in(&self.base, login)
-                    .map_err(|error| internal::error(&format!("NOTEXECUTED {error}")))?;
-                let access = Arc::new(Access { client, verdict: None.into() });
+                let client = internal::log_in(&self.base, login).map_err(frame::refusal)?;
+                let access =
+                    Arc::new(Access { client, verdict: None.into(), known: Mutex::default() });
                 // A password that has not been verified takes no place from those that have.
                 if afresh { access } else { self.keep(login, access)? }
             }
         };
         if afresh {
-            self.verify(&access.client)
-                .await
-                .map_err(|(Denial::Refused(error) | Denial::Unreachable(error))| error)?;
+            self.verify(&access.client).await?;
             *access.verdict.lock().await = Some((Instant::now(), Ok(())));
-            return self.keep(login, access);
+            return Ok(self.keep(login, access)?);
         }
 
         // A refusal is shared only with those who waited for it, as the server may be back by now.
@@ -77,9 +98,8 @@ impl Upstream {
                 if was_accepted { 0 } else { access.client.config().default_pool().max_retries };
             let result = match self.verify(&access.client.with_max_retries(retries)).await {
                 // While it can't be asked, its last word stands.
-                Err(Denial::Unreachable(_)) if was_accepted => Ok(()),
-                Err(Denial::Refused(error) | Denial::Unreachable(error)) => Err(error),
-                Ok(()) => Ok(()),
+                Err(Denial::Failed(_)) if was_accepted => Ok(()),
+                result => result,
             };
             *verdict = Some((Instant::now(), result));
         }
@@ -93,14 +113,15 @@ impl Upstream {
         internal::verify(client).await
     }
 
-    fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, Bytes> {
+    fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, Failure> {
         let mut logins = self.logins.lock();
-        if logins.len() >= MAX_LOGINS {
+        if logins.len() >= self.max_logins {
             logins.retain(|_, access| Arc::strong_count(access) > 1);
         }
-        if logins.len() >= MAX_LOGINS && !logins.contains_key(login) {
-            return Err(internal::error(&format!(
-                "NOTEXECUTED refused: the proxy serves at most {MAX_LOGINS} users and databases at once"
+        if logins.len() >= self.max_logins && !logins.contains_key(login) {
+            return Err(frame::refusal(format_args!(
+                "more users, databases and protocols are in use than `proxy.max_logins`, {}",
+                self.max_logins
             )));
         }
         Ok(logins.entry(login.clone()).or_insert(access).clone())

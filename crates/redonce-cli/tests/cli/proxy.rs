@@ -14,7 +14,7 @@ use crate::sidecar::{Raw, Sidecar};
 pub(crate) const PATIENT: &str =
     "timeouts = { connect = '30s', command = '30s', deadline = '60s' }\n";
 
-const CONNECTION_CASES: [&str; 9] = [
+const CONNECTION_CASES: &[&str] = &[
     "multi; incr n; get n; exec; exec; discard; multi; exec",
     "multi; incr n; incr; exec; get n",
     "multi; set k v; incr k; lpop none 1; blpop none 0; exec",
@@ -24,6 +24,13 @@ const CONNECTION_CASES: [&str; 9] = [
     "subscribe a b; psubscribe c*; unsubscribe a; ping; ping hi; unsubscribe; punsubscribe; unsubscribe; ping",
     "hello 4; echo hi; ping",
     "set k v; quit",
+    "multi; select 3; set k three; select 99; exec; get k; select 0; get k",
+    "watch k; select 3; set k other; multi; set j 1; exec; get j; select 0; get j",
+    "watch k; set k 1; select 3; multi; set j 1; exec; get j",
+    "multi; incr n; nosuch a b; incr n; exec; get n",
+    "multi; config nosuch; exec; multi; incr n; exec now; exec",
+    "multi; client setname shop; incr n; client getname; exec; client getname",
+    "subscribe a; nosuch; unsubscribe; unwatch x; hello x; hello 2 nosuch",
 ];
 
 /// The frames that `case` gets on a new connection to an empty server.
@@ -56,9 +63,9 @@ fn transcript(mut client: Raw, protocol: &str, case: &Case, pipelined: bool) -> 
 fn compare(protocol: &str) {
     let server = Server::start();
     let proxy = Sidecar::start(&server.url(), PATIENT);
-    let own = CONNECTION_CASES.map(|case| {
-        case.split("; ").map(|line| line.split(' ').map(Vec::from).collect()).collect()
-    });
+    let words = |line: &str| line.split(' ').map(Vec::from).collect();
+    let own: Vec<Case> =
+        CONNECTION_CASES.iter().map(|case| case.split("; ").map(words).collect()).collect();
     let mut differences = Vec::new();
     for case in cases().iter().chain(&own) {
         let text = case
@@ -163,24 +170,13 @@ fn each_failed_command_gets_its_own_true_outcome() {
     let mut client = proxy.client();
 
     relay.inject(Fault::CutReply, "INCR");
-    let replies = client.send("INCR n; GET n; BLPOP q 1").read()
-        + "\n"
-        + &client.read()
-        + "\n"
-        + &client.read();
-    let codes: Vec<_> = replies.lines().map(|reply| reply.split(':').next().unwrap()).collect();
-    assert_eq!(
-        codes,
-        [
-            "-UNKNOWN connection lost",
-            "-NOTEXECUTED connection lost",
-            "-NOTEXECUTED connection lost"
-        ]
-    );
+    client.send("INCR n; GET n");
+    let codes = [(); 2].map(|()| client.read().split(':').next().unwrap().to_owned());
+    assert_eq!(codes, ["-UNKNOWN connection lost", "-NOTEXECUTED connection lost"]);
 
     server.kill();
     assert!(client.ask("INCR n").starts_with("-NOTEXECUTED "));
-    assert!(client.ask("MONITOR").starts_with("-NOTEXECUTED refused: 'monitor'"));
+    assert!(client.ask("SYNC").starts_with("-NOTEXECUTED refused: 'sync'"));
 }
 
 #[tokio::test]
@@ -210,7 +206,7 @@ async fn many_clients_share_one_connection_and_its_batches() {
 }
 
 #[tokio::test]
-async fn a_client_that_disconnects_has_its_unsent_commands_dropped() {
+async fn a_client_that_gives_up_has_its_unsent_commands_dropped() {
     let server = Server::start();
     let proxy = Sidecar::start(&server.url(), PATIENT);
     let (mut writer, mut popper) = (proxy.client(), proxy.client());
@@ -220,6 +216,9 @@ async fn a_client_that_disconnects_has_its_unsent_commands_dropped() {
 
     server.freeze();
     writer.send("INCR dropped");
+    eventually("it is under way", || proxy.metric("redonce_calls_in_flight") == 2).await;
+    // The client's own timeout.
+    tokio::time::sleep(std::time::Duration::from_millis(400)).await;
     drop((writer, popper));
     eventually("both are gone", || proxy.has_clients(0)).await;
     server.thaw();
@@ -325,20 +324,15 @@ async fn it_reports_health_and_readiness_and_drains_on_sigterm() {
 
     let (mut idle, mut busy) = (proxy.client(), proxy.client());
     assert_eq!(idle.ask("INCR n"), ":1");
-    busy.send("BLPOP jobs 0");
-    eventually("it blocks", || server.info("blocked_clients").unwrap() == "1").await;
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", &format!("kill {}", proxy.child.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    server.freeze();
+    busy.send("INCR n");
+    eventually("it is under way", || proxy.metric("redonce_calls_in_flight") == 1).await;
+    proxy.terminate();
 
     assert_eq!(idle.read(), "closed");
     assert!(proxy.get("/ready").ends_with("draining\n"));
-    server.run("RPUSH jobs last");
-    assert_eq!((busy.read(), busy.read()), ("*2 $4 jobs $4 last".into(), "closed".into()));
+    server.thaw();
+    assert_eq!((busy.read(), busy.read()), (":2".into(), "closed".into()));
     assert!(proxy.child.wait().unwrap().success());
     assert_eq!(server.query::<Vec<String>>("KEYS redonce:*"), [""; 0]);
 }

@@ -40,10 +40,10 @@ fn without_a_password_a_client_gets_noauth_unless_its_listener_lends_one() {
         "SUBSCRIBE c",
         "CLIENT SETNAME x",
         "REDONCE.ONCE a INCR n",
-        "HELLO 3",
     ] {
         assert_eq!(stranger.ask(command), NOAUTH, "{command}");
     }
+    assert!(stranger.ask("HELLO 3").starts_with("-NOAUTH HELLO must be called with"));
     assert_eq!(stranger.ask("AUTH wrong"), Raw::to(server.addr()).ask("AUTH wrong"));
     assert_eq!(
         stranger.ask("GET n; AUTH from-env; GET n; RESET; GET n"),

@@ -41,22 +41,61 @@ async fn each_limit_has_an_error_that_names_it() {
 }
 
 #[test]
-fn a_client_that_never_reads_is_held_back_and_harms_no_other() {
+fn too_many_logins_get_an_error_that_names_the_setting() {
     let server = Server::start();
-    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let proxy = Sidecar::start(&server.url(), &format!("{PATIENT}proxy.max_logins = 2"));
+    let mut clients = [(); 3].map(|()| proxy.client());
+    let replies = [0, 1, 2].map(|db| clients[db].ask(&format!("SELECT {db}")));
+    assert!(replies[1] == "+OK" && replies[2].contains("`proxy.max_logins`, 2"), "{replies:?}");
+}
+
+#[test]
+fn a_client_that_never_reads_is_held_back_then_dropped_and_harms_no_other() {
+    let server = Server::start();
+    let limits = "[proxy]\nmax_request_bytes = 1_000_000\nmax_buffered_bytes = 8_000_000";
+    let proxy = Sidecar::start(&server.url(), &format!("{PATIENT}{limits}"));
     server.run("SETRANGE big 100000 x");
 
     let mut deaf = proxy.client();
-    deaf.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    deaf.stream.set_write_timeout(Some(Duration::from_secs(30))).unwrap();
     let requests = "GET big\r\n".repeat(10_000);
-    assert!(
-        (0..2000).any(|_| deaf.stream.write_all(requests.as_bytes()).is_err()),
-        "it was never held back"
-    );
+    assert!((0..2000).any(|_| deaf.stream.write_all(requests.as_bytes()).is_err()));
 
+    assert_eq!(proxy.metric("redonce_proxy_refusals"), 1);
     assert_eq!(proxy.client().ask("INCR n; STRLEN big"), ":1; :100001");
     assert!(server.calls("get") < 500, "{} replies were fetched for it", server.calls("get"));
-    assert_eq!(deaf.frame().unwrap().len(), 100_012);
+}
+
+#[tokio::test]
+async fn unread_replies_count_towards_the_limit_and_the_worst_client_is_dropped() {
+    let server = Server::start();
+    let limits = "[proxy]\nmax_request_bytes = 1_000_000\nmax_buffered_bytes = 60_000_000";
+    let proxy = Sidecar::start(&server.url(), &format!("{PATIENT}{limits}"));
+    server.run("SETRANGE huge 50000000 x");
+    server.run("SETRANGE large 30000000 x");
+    let [mut worst, mut slow] = [(); 2].map(|()| proxy.client());
+
+    worst.send("GET huge").stream.peek(&mut [0]).unwrap();
+    slow.send("GET large");
+
+    let named = || proxy.log().contains("holds the most of `proxy.max_buffered_bytes`");
+    eventually("one is dropped", named).await;
+    assert_eq!(slow.frame().unwrap().len(), 30_000_014);
+    assert_eq!(worst.read(), "closed");
+}
+
+#[test]
+fn a_large_pipeline_that_is_written_before_any_reply_is_read_completes() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let (mut client, value) = (proxy.client(), "x".repeat(5000));
+    client.stream.set_write_timeout(Some(Duration::from_secs(30))).unwrap();
+
+    client.send(&vec![format!("ECHO {value}; INCR n"); 10_000].join("; "));
+
+    for count in 1..=10_000 {
+        assert_eq!((client.frame().unwrap().len(), client.read()), (5009, format!(":{count}")));
+    }
 }
 
 #[test]

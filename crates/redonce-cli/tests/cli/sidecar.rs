@@ -80,6 +80,24 @@ impl Sidecar {
         response
     }
 
+    /// The sum of a metric over its labels.
+    pub(crate) fn metric(&self, name: &str) -> u64 {
+        let metrics = self.get("/metrics");
+        let samples = metrics.lines().filter(|line| line.split([' ', '{']).next() == Some(name));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+
+    /// Sends it SIGTERM.
+    pub(crate) fn terminate(&self) {
+        let kill = format!("kill {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// A client of the first listener in the file.
+    pub(crate) fn first_client(&self) -> Raw {
+        Raw::to(self.listeners[0].parse().unwrap())
+    }
+
     pub(crate) fn has_clients(&self, count: usize) -> bool {
         self.get("/metrics").contains(&format!("\nredonce_proxy_clients {count}\n"))
     }
@@ -128,15 +146,22 @@ impl Raw {
     }
 
     pub(crate) fn frame(&mut self) -> Option<bytes::Bytes> {
+        self.frame_or_reset().unwrap_or_default()
+    }
+
+    /// The next frame, `None` after an orderly close, or an error after a reset.
+    pub(crate) fn frame_or_reset(&mut self) -> std::io::Result<Option<bytes::Bytes>> {
         let (mut scanner, mut chunk) = (Scanner::default(), [0; 16_384]);
         loop {
             if let Some(frame) = scanner.take(&mut self.input).unwrap() {
-                return Some(frame);
+                return Ok(Some(frame));
             }
             match self.stream.read(&mut chunk) {
-                Ok(0) => return None,
+                Ok(0) => return Ok(None),
                 Ok(length) => self.input.extend_from_slice(&chunk[..length]),
-                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => return None,
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {
+                    return Err(error);
+                }
                 Err(error) => panic!("no reply: {error}"),
             }
         }

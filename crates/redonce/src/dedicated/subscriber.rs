@@ -1,12 +1,12 @@
 //! Pub/sub.
 
-use std::fmt;
+use std::{fmt, future::poll_fn};
 
 use bytes::Bytes;
 use redis::{Msg, RedisResult};
 
 use super::topics::{Delivery, TopicKind, Topics};
-use crate::{Client, adapter};
+use crate::{adapter, client::Client};
 
 /// What a [`Subscriber`] receives.
 #[derive(Debug)]
@@ -21,6 +21,9 @@ pub enum Notice {
 
 /// Subscriptions that are renewed after a lost connection. It holds a dedicated connection while it
 /// has any, and works while one of its methods is awaited. All of them are safe to cancel.
+///
+/// Keyspace notifications come from every primary of a cluster. Those about redonce's own keys are
+/// left out, unless the channel or pattern spells out `key_prefix`.
 ///
 /// ```no_run
 /// # async fn example(client: redonce::Client) -> redis::RedisResult<()> {
@@ -48,12 +51,13 @@ macro_rules! subscriptions {
         #[doc = concat!("Subscribes to ", $what, ", and returns once the server has confirmed it.")]
         pub async fn $subscribe(&mut self, name: impl AsRef<[u8]>) -> RedisResult<()> {
             let topic = (TopicKind::$kind, Bytes::copy_from_slice(name.as_ref()));
-            self.0.subscribe(topic).await?.map_err(|error| adapter::server_error(&error))
+            self.0.subscribe(&[topic]).await?.map_err(|error| adapter::server_error(&error))
         }
 
         #[doc = concat!("Ends the subscription to ", $what, ".")]
         pub fn $unsubscribe(&mut self, name: impl AsRef<[u8]>) {
             self.0.unsubscribe(&(TopicKind::$kind, Bytes::copy_from_slice(name.as_ref())));
+            self.0.release();
         }
     )*};
 }
@@ -69,13 +73,15 @@ impl Subscriber {
     /// server refuses the credentials or a subscription, or the client is shut down.
     pub async fn next(&mut self) -> RedisResult<Notice> {
         loop {
-            match self.0.next().await?.map_err(|error| adapter::server_error(&error))? {
+            match poll_fn(|cx| self.0.poll_next(cx)).await? {
                 Delivery::Gap => return Ok(Notice::Gap),
-                Delivery::Message(frame) => {
+                Delivery::Refused(error) => return Err(adapter::server_error(&error)),
+                Delivery::Message(topic, frame) if self.0.wanted().contains(&topic) => {
                     if let Some(message) = Msg::from_owned_value(as_push(&frame)?) {
                         return Ok(Notice::Message(message));
                     }
                 }
+                Delivery::Message(..) | Delivery::Interrupted => {}
             }
         }
     }
@@ -88,6 +94,6 @@ fn as_push(frame: &[u8]) -> RedisResult<redis::Value> {
 
 impl fmt::Debug for Subscriber {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscriber").field("subscriptions", &self.0.topics().count()).finish()
+        f.debug_struct("Subscriber").field("subscriptions", &self.0.wanted().len()).finish()
     }
 }

@@ -1,33 +1,34 @@
 //! A set of subscriptions that outlives its connections.
 //!
-//! It has no task: it makes progress while it is polled, and keeps all of it in its fields, so
-//! each of its futures is safe to cancel and a slow reader holds the server back.
+//! It reads only while it is polled, so a slow reader holds the server back. All of its progress
+//! is kept in its fields, so each of its futures is safe to cancel.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     future::poll_fn,
-    io,
+    pin::Pin,
     sync::Arc,
-    task::Poll,
-    time::{Duration, Instant},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use redonce_core::resp;
+use redonce_core::{backoff::Backoff, resp};
+use tokio::time::Sleep;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::Borrowed;
+use super::{
+    line::{self, Line},
+    own_keys::{self, OwnKeys},
+};
 use crate::{
-    Backoff, Cause, Client,
-    call::Call,
+    client::Client,
     clock,
-    error::{Failure, Fault, is_transient},
+    error::{Cause, Failure, is_transient},
     route::is_redirect,
 };
 
-/// The most messages kept while a subscription is awaited. More are dropped, as a gap.
+/// The most messages kept while the server's confirmation is awaited. More are dropped, as a gap.
 const MAX_INBOX: usize = 16_384;
-/// How often a quiet subscriber looks whether its server was replaced.
-const TICK: Duration = Duration::from_millis(500);
 
 /// What a subscription is to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,325 +42,434 @@ pub enum TopicKind {
 }
 
 impl TopicKind {
-    /// What the names of its commands and messages start with.
-    pub fn prefix(self) -> &'static str {
-        ["", "p", "s"][self as usize]
+    /// The names of its command, of the command that undoes that, and of its messages.
+    fn words(self) -> [&'static [u8]; 3] {
+        match self {
+            Self::Channel => [b"subscribe", b"unsubscribe", b"message"],
+            Self::Pattern => [b"psubscribe", b"punsubscribe", b"pmessage"],
+            Self::Shard => [b"ssubscribe", b"sunsubscribe", b"smessage"],
+        }
     }
 }
 
-pub(crate) type Topic = (TopicKind, Bytes);
+/// A channel, a pattern or a shard channel.
+pub type Topic = (TopicKind, Bytes);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
-    Unplaced,
-    Asked(u64),
-    Active(u64),
-}
-
-/// What a subscriber hands on.
+/// What subscriptions hand on.
 #[derive(Debug)]
 pub enum Delivery {
-    /// A whole `message`, `pmessage` or `smessage` frame.
-    Message(Bytes),
+    /// A whole `message`, `pmessage` or `smessage` frame. Its topic may have been left since.
+    Message(Topic, Bytes),
+    /// A subscription has stopped working, and is being renewed.
+    Interrupted,
     /// Messages may have been missed. All subscriptions are active again.
     Gap,
+    /// The server's error for a subscription that it would not renew.
+    Refused(Bytes),
 }
 
-/// One connection. A cluster's shard channels need one for each node.
+enum Request {
+    Join(Topic),
+    Leave(Topic),
+}
+
+/// A topic's subscription on one connection.
+struct Seat {
+    confirmed: bool,
+    /// Every node of a cluster repeats what is published, so only one seat passes that on. The
+    /// others are there for their own node's keyspace notifications.
+    main: bool,
+}
+
+/// One connection. A cluster's shard channels and keyspace notifications need one for each node.
 struct Lane {
-    id: u64,
-    borrowed: Borrowed,
-    /// The requests that wait for their reply: the topic of a subscription, or `None`.
-    asked: VecDeque<Option<Topic>>,
-    heard: Instant,
+    line: Line<Request>,
+    seats: BTreeMap<Topic, Seat>,
 }
 
 impl Lane {
-    fn ask(&mut self, args: &[&[u8]], topic: Option<Topic>) {
-        if self.asked.is_empty() {
-            self.heard = clock::now();
-        }
-        self.asked.push_back(topic);
-        self.borrowed.raw().into_iter().for_each(|conn| resp::write_command(&mut conn.out, args));
+    fn seat(&mut self, topic: &Topic, main: bool) {
+        let seat = self.seats.entry(topic.clone()).or_insert_with(|| {
+            self.line.ask(&[topic.0.words()[0], &topic.1], Some(Request::Join(topic.clone())));
+            Seat { confirmed: false, main }
+        });
+        seat.main |= main;
+    }
+
+    /// Names its node, for as long as it lives.
+    fn node(&self) -> usize {
+        Arc::as_ptr(self.line.borrowed.site()).addr()
     }
 }
 
+type Dial = AbortOnDropHandle<Result<Line<Request>, Box<Failure>>>;
+
 pub(crate) struct Topics {
     client: Client,
-    wanted: BTreeMap<Topic, Standing>,
-    /// How many of them are not active.
-    pending: usize,
+    wanted: BTreeSet<Topic>,
+    /// Those of them that lack a seat.
+    unplaced: BTreeSet<Topic>,
     lanes: Vec<Lane>,
-    lanes_made: u64,
+    /// A task, so that it goes on however often its caller is cancelled.
+    dial: Option<Dial>,
+    /// The cluster's primaries when keyspace notifications were last spread over them.
+    covered: BTreeSet<usize>,
     inbox: VecDeque<Delivery>,
     gap: bool,
-    /// The server's error for a subscription that it refused.
     refused: Option<Bytes>,
+    /// Whether to place topics now. After a failure, that waits for the timer.
+    due: bool,
     pace: Backoff,
-    not_before: Instant,
+    timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl Topics {
     pub(crate) fn new(client: Client) -> Self {
         Self {
             client,
-            wanted: BTreeMap::new(),
-            pending: 0,
+            wanted: BTreeSet::new(),
+            unplaced: BTreeSet::new(),
             lanes: Vec::new(),
-            lanes_made: 0,
+            dial: None,
+            covered: BTreeSet::new(),
             inbox: VecDeque::new(),
             gap: false,
             refused: None,
+            due: false,
             pace: Backoff::default(),
-            not_before: clock::now(),
+            timer: None,
         }
     }
 
-    pub(crate) fn topics(&self) -> impl Iterator<Item = &Topic> {
-        self.wanted.keys()
+    pub(crate) fn wanted(&self) -> &BTreeSet<Topic> {
+        &self.wanted
     }
 
-    /// Returns once the subscription is active, or with the server's refusal.
+    /// Makes later subscriptions and renewals as `client`. The active ones stay where they are.
+    pub(crate) fn continue_as(&mut self, client: Client) {
+        (self.client, self.dial, self.due) = (client, None, true);
+    }
+
+    /// Subscribes to all of `topics`, or to none that is new. The inner error is the server's.
     pub(crate) async fn subscribe(
         &mut self,
-        topic: Topic,
+        topics: &[Topic],
     ) -> Result<Result<(), Bytes>, Box<Failure>> {
-        if self.wanted.contains_key(&topic) && self.pending == 0 {
-            return Ok(Ok(()));
-        }
-        self.set(
-            topic.clone(),
-            Some(self.wanted.get(&topic).copied().unwrap_or(Standing::Unplaced)),
-        );
+        let new: Vec<_> =
+            topics.iter().filter(|&topic| self.wanted.insert(topic.clone())).collect();
+        self.unplaced.extend(new.iter().copied().cloned());
+        self.due = true;
+
         let end = clock::after(clock::now(), self.client.options.deadline);
-        let failure = loop {
-            match self.wanted.get(&topic) {
-                Some(Standing::Active(_)) => return Ok(Ok(())),
-                None => return Ok(Err(self.refused.take().unwrap_or_default())),
-                Some(_) => {}
+        let confirmed = poll_fn(|cx| {
+            while !self.is_answered() || topics.iter().any(|topic| self.unplaced.contains(topic)) {
+                ready!(self.poll_step(cx))?;
             }
-            match clock::until(end, self.step()).await {
-                Some(Ok(())) => {}
-                Some(Err(failure)) => break failure,
-                None => break self.fail(Cause::Deadline),
-            }
-        };
-        self.unsubscribe(&topic);
-        Err(failure)
+            Poll::Ready(Ok(()))
+        });
+        let result = clock::until(end, confirmed).await;
+        let result =
+            result.unwrap_or_else(|| Err(self.fail(Cause::Deadline))).map(|()| {
+                match topics.iter().all(|topic| self.wanted.contains(topic)) {
+                    true => Ok(()),
+                    false => Err(self.refused.take().unwrap_or_default()),
+                }
+            });
+        if !matches!(result, Ok(Ok(()))) {
+            new.into_iter().for_each(|topic| self.unsubscribe(topic));
+            self.release();
+        }
+        result
     }
 
-    /// Takes effect here at once, and at the server when next polled.
+    /// Takes effect at the server when next polled.
     pub(crate) fn unsubscribe(&mut self, topic: &Topic) {
-        let Some(Standing::Asked(id) | Standing::Active(id)) = self.set(topic.clone(), None) else {
-            return;
-        };
-        let in_use = self
-            .wanted
-            .values()
-            .any(|&standing| standing == Standing::Asked(id) || standing == Standing::Active(id));
-        self.lanes.retain(|lane| lane.id != id || in_use);
-        if let Some(lane) = self.lanes.iter_mut().find(|lane| lane.id == id) {
-            lane.ask(&[format!("{}unsubscribe", topic.0.prefix()).as_bytes(), &topic.1], None);
+        self.wanted.remove(topic);
+        self.unplaced.remove(topic);
+        for Lane { line, seats } in &mut self.lanes {
+            if seats.remove(topic).is_some() {
+                line.ask(&[topic.0.words()[1], &topic.1], Some(Request::Leave(topic.clone())));
+            }
         }
     }
 
-    /// The next delivery, or the server's error for a subscription that it has refused to renew.
-    pub(crate) async fn next(&mut self) -> Result<Result<Delivery, Bytes>, Box<Failure>> {
+    /// Closes the connections that no topic needs.
+    pub(crate) fn release(&mut self) {
+        if self.unplaced.is_empty() {
+            self.dial = None;
+            self.lanes.retain(|lane| !lane.seats.is_empty());
+        }
+    }
+
+    /// Returns once the server has seen every change, and all that it had published by then is
+    /// ready to be delivered. A connection that fails meanwhile is a gap, as at any other time.
+    pub(crate) async fn catch_up(&mut self) {
+        for lane in &mut self.lanes {
+            lane.line.ask(&[b"PING"], None);
+        }
+        poll_fn(|cx| {
+            while !self.is_answered() {
+                let _ = ready!(self.poll_step(cx));
+            }
+            Poll::Ready(())
+        })
+        .await;
+        self.release();
+    }
+
+    /// The next delivery that has arrived already, if `wanted` accepts it.
+    pub(crate) fn next_if(&mut self, wanted: impl FnOnce(&Delivery) -> bool) -> Option<Delivery> {
+        self.inbox.pop_front_if(|delivery| wanted(delivery))
+    }
+
+    /// The next delivery. It fails only where no new connection can help.
+    pub(crate) fn poll_next(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Delivery, Box<Failure>>> {
         loop {
             if let Some(delivery) = self.inbox.pop_front() {
-                return Ok(Ok(delivery));
+                return Poll::Ready(Ok(delivery));
             } else if let Some(error) = self.refused.take() {
-                return Ok(Err(error));
+                return Poll::Ready(Ok(Delivery::Refused(error)));
+            } else if self.gap && self.unplaced.is_empty() && self.is_answered() {
+                self.gap = false;
+                return Poll::Ready(Ok(Delivery::Gap));
             }
-            self.step().await.or_else(|failure| {
-                if failure.last.cause.is_final() { Err(failure) } else { Ok(()) }
-            })?;
+            match ready!(self.poll_step(cx)) {
+                Err(failure) if failure.last.cause.is_final() => return Poll::Ready(Err(failure)),
+                _ => {}
+            }
         }
     }
 
-    fn set(&mut self, topic: Topic, standing: Option<Standing>) -> Option<Standing> {
-        let is_pending = |standing| {
-            usize::from(matches!(standing, Some(Standing::Unplaced | Standing::Asked(_))))
-        };
-        let before = match standing {
-            Some(standing) => self.wanted.insert(topic, standing),
-            None => self.wanted.remove(&topic),
-        };
-        self.pending = self.pending + is_pending(standing) - is_pending(before);
-        before
+    fn is_answered(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.line.is_answered())
     }
 
-    /// Places what has no connection, then waits for one frame or one tick.
-    async fn step(&mut self) -> Result<(), Box<Failure>> {
+    /// Does the first thing that can be done. Frames come last, so a flood can't hold up the rest.
+    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Box<Failure>>> {
         if self.client.pool.is_closed() {
-            self.lanes.clear();
-            return Err(self.fail(Cause::Closed));
+            (self.lanes, self.dial) = (Vec::new(), None);
+            return Poll::Ready(Err(self.fail(Cause::Closed)));
         }
-        if self.pending > 0 && clock::now() >= self.not_before {
-            self.place().await.inspect_err(|_| self.slow_down())?;
-        }
-        if self.gap && self.pending == 0 && self.inbox.len() < MAX_INBOX {
-            self.gap = false;
-            self.inbox.push_back(Delivery::Gap);
-            return Ok(());
-        }
-        let now = clock::now();
-        let tick = now
-            + TICK.min(self.client.options.timeout).min(self.client.pool.env.settings.idle_check);
-        let wake = if self.not_before > now { tick.min(self.not_before) } else { tick };
-        let frame = poll_fn(|cx| {
-            for (at, lane) in self.lanes.iter_mut().enumerate() {
-                let conn = lane.borrowed.raw().ok_or(io::Error::from(io::ErrorKind::NotConnected));
-                if let Poll::Ready(frame) =
-                    conn.map_or_else(|error| Poll::Ready(Err(error)), |conn| conn.poll_exchange(cx))
-                {
-                    return Poll::Ready((at, frame));
+        if let Some(Poll::Ready(dialled)) = self.dial.as_mut().map(|dial| Pin::new(dial).poll(cx)) {
+            self.dial = None;
+            let line = dialled.unwrap_or_else(|_| Err(self.fail(Cause::Closed)));
+            let line = line.inspect_err(|_| self.slow_down())?;
+            self.add(Lane { line, seats: BTreeMap::new() });
+        } else if self.due && self.dial.is_none() {
+            self.place();
+        } else if self.timer.as_mut().is_none_or(|timer| timer.as_mut().poll(cx).is_ready()) {
+            self.timer = Some(Box::pin(tokio::time::sleep(line::tick(&self.client))));
+            self.follow_primaries();
+            self.due = true;
+        } else {
+            let mut lanes = self.lanes.iter_mut().enumerate();
+            let heard = lanes.find_map(|(at, lane)| match lane.line.poll_frame(cx) {
+                Poll::Ready(frame) => Some((at, frame)),
+                Poll::Pending => None,
+            });
+            match heard {
+                None => return Poll::Pending,
+                Some((at, Err(_))) => self.lose(at),
+                Some((at, Ok(frame))) => {
+                    self.accept(at, frame);
+                    // So that one busy node does not starve the others.
+                    self.lanes.rotate_left(at + 1);
                 }
             }
-            Poll::Pending
-        });
-        match clock::until(wake, frame).await {
-            Some((at, Ok(frame))) => {
-                self.accept(at, frame);
-                // So that one busy node does not starve the others.
-                self.lanes.rotate_left(at + 1);
-            }
-            Some((at, Err(_))) => self.lose(at),
-            None => self.check_lanes(),
         }
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 
-    async fn place(&mut self) -> Result<(), Box<Failure>> {
-        let unplaced = self.wanted.iter().filter(|(_, standing)| **standing == Standing::Unplaced);
-        for topic in unplaced.map(|(topic, _)| topic.clone()).collect::<Vec<_>>() {
-            let Client { pool, options, .. } = &self.client;
-            let key = Some(&topic.1[..]).filter(|_| topic.0 == TopicKind::Shard);
-            let slot = key.and_then(|key| pool.router.slot_of_key(key));
-            let owner = pool.router.primary_now(slot);
-            let serves = |lane: &Lane| {
-                slot.is_none()
-                    || owner
-                        .as_ref()
-                        .is_some_and(|node| Arc::ptr_eq(&node.site, lane.borrowed.site()))
-            };
-            let at = match self.lanes.iter().position(serves) {
-                Some(at) => at,
-                None => {
-                    let borrowed = Call::new(pool, options).borrow(key).await?;
-                    self.lanes_made += 1;
-                    self.lanes.push(Lane {
-                        id: self.lanes_made,
-                        borrowed,
-                        asked: VecDeque::new(),
-                        heard: clock::now(),
-                    });
-                    self.lanes.len() - 1
-                }
-            };
-            let lane = &mut self.lanes[at];
-            lane.ask(
-                &[format!("{}subscribe", topic.0.prefix()).as_bytes(), &topic.1],
-                Some(topic.clone()),
-            );
-            let standing = Standing::Asked(lane.id);
-            self.set(topic, Some(standing));
+    fn add(&mut self, lane: Lane) {
+        // A slot map that is out of date can lead to a node that has a lane already.
+        if self.lane_to(Some(lane.node())).is_some() {
+            return self.slow_down();
         }
-        Ok(())
+        self.lanes.push(lane);
+        self.due = true;
+    }
+
+    /// The present client's lane to `node`, or to any.
+    fn lane_to(&mut self, node: Option<usize>) -> Option<&mut Lane> {
+        self.lanes.iter_mut().find(|lane| {
+            Arc::ptr_eq(&lane.line.client.pool, &self.client.pool)
+                && node.is_none_or(|node| node == lane.node())
+        })
+    }
+
+    /// Seats every topic that has a lane to go to, and dials for one of the others.
+    fn place(&mut self) {
+        self.due = false;
+        let mut lacking = Vec::new();
+        for topic in std::mem::take(&mut self.unplaced) {
+            let before = lacking.len();
+            self.seat(&topic, &mut lacking);
+            if lacking.len() > before {
+                self.unplaced.insert(topic);
+            }
+        }
+        // At random, so that a node that is down does not keep the others waiting.
+        if let Some(key) = fastrand::choice(lacking) {
+            let task = self.client.pool.env.spawn(Line::open(self.client.clone(), key));
+            self.dial = Some(AbortOnDropHandle::new(task));
+        } else {
+            self.lanes.retain(|lane| !lane.seats.is_empty() || !lane.line.is_answered());
+        }
+    }
+
+    /// For each lane that `topic` needs and lacks, adds a key that leads to its node.
+    fn seat(&mut self, topic: &Topic, lacking: &mut Vec<Option<Bytes>>) {
+        let pool = self.client.pool.clone();
+        let is_main = |lane: &Lane| lane.seats.get(topic).is_some_and(|seat| seat.main);
+        if !self.lanes.iter().any(is_main) {
+            let key = Some(&topic.1).filter(|_| topic.0 == TopicKind::Shard);
+            let owner = key.and_then(|key| pool.router.slot_of_key(key)).map(|slot| {
+                pool.router.primary_now(Some(slot)).map_or(0, |node| Arc::as_ptr(&node.site).addr())
+            });
+            match self.lane_to(owner) {
+                Some(lane) => lane.seat(topic, true),
+                None => return lacking.push(key.cloned()),
+            }
+        }
+        if pool.router.is_cluster() && may_be_keyspace(topic) {
+            self.follow_primaries();
+            for primary in pool.router.primaries() {
+                let node = Arc::as_ptr(&primary.site).addr();
+                if self
+                    .lanes
+                    .iter()
+                    .any(|lane| lane.node() == node && lane.seats.contains_key(topic))
+                {
+                    continue;
+                }
+                match self.lane_to(Some(node)) {
+                    Some(lane) => lane.seat(topic, false),
+                    None => lacking.push(primary.site.place.ledger_tag().map(Bytes::from)),
+                }
+            }
+        }
+    }
+
+    /// Spreads keyspace notifications to a primary that is new.
+    fn follow_primaries(&mut self) {
+        let primaries = self.client.pool.router.primaries();
+        let now: BTreeSet<_> =
+            primaries.iter().map(|node| Arc::as_ptr(&node.site).addr()).collect();
+        if self.client.pool.router.is_cluster() && !now.is_subset(&self.covered) {
+            self.unplaced
+                .extend(self.wanted.iter().filter(|topic| may_be_keyspace(topic)).cloned());
+            self.due = true;
+        }
+        self.covered = now;
     }
 
     fn accept(&mut self, at: usize, frame: Bytes) {
-        let lane = &mut self.lanes[at];
-        lane.heard = clock::now();
-        let (id, site) = (lane.id, lane.borrowed.site().clone());
         let mut parts = resp::elements(&frame).into_iter().flatten();
-        let [kind, name] = [(); 2].map(|()| {
-            parts
-                .next()
-                .and_then(|part| Some(part.slice_ref(resp::blob(&part)?)))
-                .unwrap_or_default()
+        let [word, name, third, fourth] = [(); 4].map(|()| {
+            let part = parts.next();
+            part.and_then(|part| Some(part.slice_ref(resp::blob(&part)?))).unwrap_or_default()
         });
-        let message = [TopicKind::Channel, TopicKind::Pattern, TopicKind::Shard]
-            .into_iter()
-            .find(|topic| kind.strip_prefix(topic.prefix().as_bytes()) == Some(b"message"));
-
-        if let Some(kind) = message {
-            match self.wanted.contains_key(&(kind, name)) {
-                true if self.inbox.len() < MAX_INBOX => {
-                    self.inbox.push_back(Delivery::Message(frame))
-                }
-                wanted => self.gap |= wanted,
-            }
-            return;
+        let kinds = [TopicKind::Channel, TopicKind::Pattern, TopicKind::Shard];
+        if let Some(kind) = kinds.into_iter().find(|kind| word == kind.words()[2]) {
+            let (channel, payload) =
+                if kind == TopicKind::Pattern { (third, fourth) } else { (name.clone(), third) };
+            return self.accept_message(at, (kind, name), notified_key(&channel, &payload), frame);
         }
+
+        let Lane { line, seats } = &mut self.lanes[at];
+        let site = line.borrowed.site().clone();
         // The server ends a shard subscription by itself when the slot moves away.
         let shard = (TopicKind::Shard, name);
-        if kind == b"sunsubscribe"[..] && self.wanted.get(&shard) == Some(&Standing::Active(id)) {
-            site.place.suspect();
-            self.set(shard, Some(Standing::Unplaced));
-            self.gap = true;
-            return;
-        }
-        let Some(Some(topic)) = lane.asked.pop_front() else { return };
-        if self.wanted.get(&topic) != Some(&Standing::Asked(id)) {
-            return;
-        }
-        let standing = match resp::error_text(&frame) {
-            None => {
-                self.pace = Backoff::default();
-                Some(Standing::Active(id))
+        if word == TopicKind::Shard.words()[1]
+            && !matches!(line.awaited(), Some(Request::Leave(left)) if *left == shard)
+        {
+            if seats.remove(&shard).is_some() {
+                site.place.suspect();
+                self.unplaced.insert(shard);
+                self.interrupt();
+                self.due = true;
             }
+            return;
+        }
+        let Some(Request::Join(topic)) = line.answered() else { return };
+        let Some(seat) = seats.get_mut(&topic) else { return };
+        match resp::error_text(&frame) {
+            None => (seat.confirmed, self.pace) = (true, Backoff::default()),
             Some(error) if is_redirect(error) || is_transient(error) => {
+                seats.remove(&topic);
                 self.client.pool.router.redirect(error, &site);
+                self.unplaced.insert(topic);
                 self.slow_down();
-                Some(Standing::Unplaced)
             }
             Some(_) => {
-                self.refused = Some(frame);
-                None
+                seats.remove(&topic);
+                self.unsubscribe(&topic);
+                self.refused.get_or_insert(frame);
             }
-        };
-        self.set(topic, standing);
+        }
     }
 
-    /// Drops the connections that are silent or outdated, and pings the quiet ones.
-    fn check_lanes(&mut self) {
-        let (now, env) = (clock::now(), self.client.pool.env.clone());
-        for at in (0..self.lanes.len()).rev() {
-            let lane = &mut self.lanes[at];
-            let quiet = now - lane.heard;
-            if !lane.borrowed.is_current()
-                || (!lane.asked.is_empty() && quiet >= self.client.options.timeout)
-            {
-                self.lose(at);
-            } else if lane.asked.is_empty()
-                && env.settings.test_while_idle
-                && quiet >= env.settings.idle_check
-            {
-                lane.ask(&[b"PING"], None);
-            }
+    /// `key` is what the message is about, if it is a keyspace notification.
+    fn accept_message(&mut self, at: usize, topic: Topic, key: Option<&[u8]>, frame: Bytes) {
+        let own = OwnKeys::of(&self.client);
+        let passes = match key {
+            Some(key) => !own.contains(key) || own.are_named_in(&topic.1),
+            // With no seat here, it is a last message on a topic that is being left.
+            None => match self.lanes[at].seats.get(&topic) {
+                Some(seat) => seat.main,
+                None => self.lanes.len() == 1 || !may_be_keyspace(&topic),
+            },
+        };
+        if passes && self.inbox.len() < MAX_INBOX {
+            self.inbox.push_back(Delivery::Message(topic, frame));
+        } else if passes {
+            self.interrupt();
         }
     }
 
     fn lose(&mut self, at: usize) {
-        let lane = self.lanes.remove(at);
-        lane.borrowed.site().place.suspect();
-        for standing in self.wanted.values_mut() {
-            if *standing == Standing::Active(lane.id) {
-                (self.gap, self.pending) = (true, self.pending + 1);
-            } else if *standing != Standing::Asked(lane.id) {
-                continue;
-            }
-            *standing = Standing::Unplaced;
+        let Lane { line, seats } = self.lanes.remove(at);
+        line.borrowed.site().place.suspect();
+        if seats.values().any(|seat| seat.confirmed) {
+            self.interrupt();
         }
+        self.unplaced.extend(seats.into_keys());
         self.slow_down();
     }
 
-    fn slow_down(&mut self) {
-        self.not_before = clock::now() + self.pace.next().unwrap_or_default();
+    fn interrupt(&mut self) {
+        if !std::mem::replace(&mut self.gap, true) {
+            self.inbox.push_back(Delivery::Interrupted);
+        }
     }
 
-    fn fail(&self, fault: impl Into<Fault>) -> Box<Failure> {
-        Box::new(Failure::new(fault, 1, self.client.pool.router.home().name()))
+    fn slow_down(&mut self) {
+        let pause = self.pace.next().unwrap_or_default();
+        (self.due, self.timer) = (false, Some(Box::pin(tokio::time::sleep(pause))));
+    }
+
+    fn fail(&self, cause: Cause) -> Box<Failure> {
+        Box::new(Failure::new(cause, 1, self.client.pool.router.home().name()))
+    }
+}
+
+/// Whether `topic` can get keyspace notifications, which each node sends only for its own keys.
+fn may_be_keyspace((kind, name): &Topic) -> bool {
+    let wildcard = name.iter().position(|byte| b"*?[\\".contains(byte));
+    [b"__keyspace@", b"__keyevent@"].iter().any(|start| match (kind, wildcard) {
+        (TopicKind::Shard, _) => false,
+        (TopicKind::Pattern, Some(at)) if at < start.len() => start.starts_with(&name[..at]),
+        _ => name.starts_with(*start),
+    })
+}
+
+/// The key that a message is about, if it is a keyspace notification.
+fn notified_key<'a>(channel: &'a [u8], payload: &'a [u8]) -> Option<&'a [u8]> {
+    match channel.strip_prefix(b"__keyspace@") {
+        Some(rest) => own_keys::after(rest, b':'),
+        None => channel.starts_with(b"__keyevent@").then_some(payload),
     }
 }

@@ -1,0 +1,633 @@
+//! What one client holds on the way to Redis, and the steps that need it.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use redonce::{
+    Cause, Outcome,
+    internal::{
+        Answer, Delivery, Denial, Failure, Gateway, Login, Subscriptions, Topic, TopicKind,
+    },
+};
+use redonce_core::{
+    command::{Class, Command, Flags},
+    resp,
+};
+
+use super::{
+    Listening,
+    frame::{self, OK},
+    roster::Peer,
+    state::{self, Change, ClientState, Step, Transaction},
+    tap::{Heard, Recipe, Tap},
+    tracking::{Invalidation, Options, Tracking},
+    upstream::Access,
+    watch::Watcher,
+};
+
+/// What reaches a client unasked.
+pub(super) enum Notice {
+    Push(Bytes),
+    /// Messages or invalidations are being missed.
+    Interrupted,
+    /// The server has taken the user's leave away, and would close the connection too.
+    Ended(Answer),
+}
+
+/// What came of a step.
+#[derive(Default)]
+pub(super) struct Report {
+    /// What goes before the answer. A subscription's confirmations stand in place of one.
+    pub(super) notices: Vec<Notice>,
+    pub(super) answer: Option<Answer>,
+    /// Whether a write ran, or may have.
+    pub(super) wrote: bool,
+}
+
+impl From<Answer> for Report {
+    fn from(answer: Answer) -> Self {
+        Self { answer: Some(answer), ..Self::default() }
+    }
+}
+
+/// The connections on which Redis speaks to one client unasked. Few clients have any.
+#[derive(Default)]
+struct Feeds {
+    subscriptions: Option<Box<Subscriptions>>,
+    monitor: Option<Box<Tap>>,
+    tracking: Option<Box<Tracking>>,
+}
+
+/// A login that the server has accepted.
+struct Admission {
+    /// The listener's pool of that login's client.
+    gateway: Gateway,
+    access: Arc<Access>,
+}
+
+pub(super) struct Backend {
+    listening: Arc<Listening>,
+    peer: Arc<Peer>,
+    admission: Option<Box<Admission>>,
+    watcher: Option<Box<Watcher>>,
+    feeds: Feeds,
+}
+
+impl Backend {
+    pub(super) fn new(listening: Arc<Listening>, peer: Arc<Peer>) -> Self {
+        Self { listening, peer, admission: None, watcher: None, feeds: Feeds::default() }
+    }
+
+    /// The way to Redis, once the login is accepted.
+    pub(super) fn gateway(&self) -> Result<&Gateway, Failure> {
+        Ok(&self.admission()?.gateway)
+    }
+
+    fn admission(&self) -> Result<&Admission, Failure> {
+        debug_assert!(self.admission.is_some(), "the state asks for a verdict before any call");
+        self.admission.as_deref().ok_or_else(|| frame::refusal("the client is not logged in"))
+    }
+
+    /// Whether plain commands can go straight to the [`gateway`](Self::gateway).
+    pub(super) fn is_direct(&self, state: &ClientState) -> bool {
+        self.feeds.tracking.is_none() && !state.is_watching()
+    }
+
+    /// Makes what `CLIENT LIST` shows of this client true.
+    pub(super) fn publish(&self, state: &ClientState) {
+        let activity = &mut *self.peer.activity.lock();
+        activity.profile = state.profile();
+        activity.monitors = self.feeds.monitor.is_some();
+        activity.tracks = self.feeds.tracking.is_some();
+        activity.redirect = self.feeds.tracking.as_ref().and_then(|tracking| tracking.redirect);
+    }
+
+    /// Has the server judge the present login.
+    pub(super) async fn admit(&mut self, state: &mut ClientState) -> Result<(), Denial> {
+        let admission = self.judge(state.login(), false).await?;
+        self.adopt(admission, state).await
+    }
+
+    async fn judge(&mut self, login: &Login, afresh: bool) -> Result<Admission, Denial> {
+        let Listening { proxy, listener } = &*self.listening;
+        let access = proxy.upstream.log_in(login, afresh).await?;
+        let client = access.client.pool(&listener.pool).map_err(frame::refusal)?;
+        Ok(Admission { gateway: Gateway::new(client), access })
+    }
+
+    /// Takes the client's feeds along to `admission`. Nothing changes if that fails.
+    async fn adopt(&mut self, admission: Admission, state: &mut ClientState) -> Result<(), Denial> {
+        let (gateway, before) = (&admission.gateway, self.admission.as_ref());
+        if before.is_none_or(|before| !Arc::ptr_eq(&before.access, &admission.access)) {
+            if let Some(tracking) = &mut self.feeds.tracking {
+                tracking.continue_through(gateway).await?;
+            }
+            if let Some(subscriptions) = &mut self.feeds.subscriptions {
+                subscriptions.continue_through(gateway);
+            }
+        }
+        state.admitted(gateway.user(), gateway.is_cluster());
+        self.admission = Some(admission.into());
+        Ok(())
+    }
+
+    async fn log_in(&mut self, change: &Change, state: &mut ClientState) -> Result<Bytes, Denial> {
+        let admission = self.judge(&change.login, change.afresh).await?;
+        let mut reply = OK;
+        if change.greets {
+            reply = frame::with_fields(admission.gateway.hello().await?, |name| match name {
+                b"id" => Some(frame::integer(self.peer.id)),
+                b"mode" => Some(frame::bulk(b"standalone")),
+                _ => None,
+            });
+        }
+        self.adopt(admission, state).await.map(|()| reply)
+    }
+
+    /// Does what `step` asks for `command`, and tells `state` what came of it.
+    pub(super) async fn perform(
+        &mut self,
+        step: Step,
+        command: &Command<'_>,
+        request: &Bytes,
+        state: &mut ClientState,
+    ) -> Result<Report, Failure> {
+        let answer = match step {
+            Step::Answer(answer) => answer,
+            Step::Quit => return Ok(self.pong(OK, state).await),
+            Step::Reset => {
+                let report = self.pong(Bytes::from_static(b"+RESET\r\n"), state).await;
+                (self.admission, self.watcher, self.feeds) = (None, None, Feeds::default());
+                state.reset();
+                return Ok(report);
+            }
+            Step::LogIn(change) => match self.log_in(&change, state).await {
+                Ok(reply) => {
+                    state.logged_in(change);
+                    Ok(reply)
+                }
+                Err(denial) => state.not_logged_in(change, denial),
+            },
+            Step::Admit | Step::Call | Step::Block => {
+                debug_assert!(matches!(step, Step::Call), "the handler takes the other two");
+                let answer = self.call(std::slice::from_ref(command), state).await?.remove(0);
+                return Ok(Report { wrote: may_have_written(command, &answer), ..answer.into() });
+            }
+            Step::Once => return self.once(&command.args()[1..]).await,
+            Step::Info => self.gateway()?.command(command).await.map(as_standalone),
+            Step::Vet => {
+                let error = self.vet(command, state.login()).await;
+                Ok(state.vetted(command, request, error.unwrap_or_default()))
+            }
+            Step::Watch(watched) => {
+                let answer = self.watch(command, watched, state.login()).await;
+                state.watched(command, request, answer)
+            }
+            Step::Unwatch(answer) => {
+                self.unwatch().await;
+                answer
+            }
+            Step::Exec(transaction) => return Ok(self.exec(transaction, state).await),
+            Step::Subscribe(topics) => return self.subscribe(topics, state).await,
+            Step::Unsubscribe(kind, topics) => {
+                return Ok(self.unsubscribe(kind, &topics, state).await);
+            }
+            Step::Pong(reply) => return Ok(self.pong(reply, state).await),
+            // The server ignores a second MONITOR, and does not answer it either.
+            Step::Monitor if self.feeds.monitor.is_some() => return Ok(Report::default()),
+            Step::Monitor => self.monitor().await.map_or_else(frame::denial, Ok),
+            Step::Tracking => match self.track(command).await {
+                Err(Denial::Failed(failure)) if command.spec().class == Class::State => {
+                    state.stray(None, failure)
+                }
+                result => result.map_or_else(frame::denial, Ok),
+            },
+            Step::Roster => self.about_clients(command, state).await,
+        };
+        Ok(answer.into())
+    }
+
+    /// Runs as many of the plain `commands` as go the same way, and gives their answers.
+    pub(super) async fn call(
+        &mut self,
+        commands: &[Command<'_>],
+        state: &ClientState,
+    ) -> Result<Vec<Answer>, Failure> {
+        // A transaction that is built on a replica's lagging value would lose an update.
+        let gateway = self.gateway()?;
+        let gateway = if state.is_watching() { gateway.on_primary() } else { gateway.clone() };
+        let Some(tracking) = &mut self.feeds.tracking else {
+            return Ok(gateway.pipeline(commands).await);
+        };
+        let carried = tracking.carries(&commands[0]);
+        let count =
+            commands.iter().take_while(|command| tracking.carries(command) == carried).count();
+        if !carried {
+            let answers = gateway.pipeline(&commands[..count]).await;
+            tracking.catch_up().await;
+            return Ok(answers);
+        }
+        Ok(match tracking.run(&commands[..count]).await {
+            Ok(replies) => replies.into_iter().map(Ok).collect(),
+            Err(failure) => {
+                let own = |command| match is_write(command) {
+                    true => Err(failure.clone()),
+                    false => Err(Failure { outcome: Outcome::NotExecuted, ..failure.clone() }),
+                };
+                commands[..count].iter().map(own).collect()
+            }
+        })
+    }
+
+    /// See [`Tracking::catch_up`].
+    pub(super) async fn catch_up(&mut self) {
+        if let Some(tracking) = &mut self.feeds.tracking {
+            tracking.catch_up().await;
+        }
+    }
+
+    /// `REDONCE.ONCE id command…`
+    async fn once(&mut self, args: &[&[u8]]) -> Result<Report, Failure> {
+        let [id, inner @ ..] = args else {
+            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
+        };
+        let (command, gateway) = (Command::new(inner.iter().copied()), self.gateway()?);
+        if inner.is_empty() {
+            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
+        } else if !state::is_plain(&command, gateway.is_cluster()) {
+            let name = frame::quoted(inner[0]);
+            return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
+        }
+        let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
+        let answer = gateway.idempotent(id).on_primary().command(&command).await;
+        self.catch_up().await;
+        Ok(Report { wrote: may_have_written(&command, &answer), ..answer.into() })
+    }
+
+    async fn vet(
+        &mut self,
+        command: &Command<'_>,
+        login: &Login,
+    ) -> Result<Option<Bytes>, Failure> {
+        let Admission { gateway, access } = self.admission()?;
+        let words = if command.spec().has(Flags::CONTAINER) { 2 } else { 1 };
+        let name = command.args().get(..words).filter(|_| command.arity_holds());
+        let name = name.map(|name| name.join(&b' ').to_ascii_lowercase());
+        if name.as_ref().is_some_and(|name| access.knows(name)) {
+            return Ok(None);
+        }
+        let error =
+            Watcher::open(gateway, login, command.keys().next()).await?.vet(command).await?;
+        if let (Some(name), None) = (name, &error) {
+            access.learn(name);
+        }
+        Ok(error)
+    }
+
+    async fn watch(
+        &mut self,
+        command: &Command<'_>,
+        watched: Option<Bytes>,
+        login: &Login,
+    ) -> Answer {
+        let gateway = self.gateway()?.clone();
+        check_one_slot(&gateway, watched.as_deref(), std::slice::from_ref(command))?;
+        if let Some(watcher) = &mut self.watcher {
+            return watcher.watch(login, command).await;
+        }
+        // Nothing is watched yet, so it can be tried again. A redirect has corrected the slot map.
+        let mut tries = 2;
+        loop {
+            tries -= 1;
+            let mut watcher = Watcher::open(&gateway, login, command.keys().next()).await?;
+            let answer = watcher.watch(login, command).await;
+            match &answer {
+                Err(failure) if tries > 0 && failure.cause != Cause::CommandTimeout => continue,
+                Ok(reply) if *reply == OK => self.watcher = Some(watcher.into()),
+                _ => {}
+            }
+            return answer;
+        }
+    }
+
+    async fn unwatch(&mut self) {
+        if let Some(watcher) = self.watcher.take() {
+            watcher.release().await;
+        }
+    }
+
+    async fn exec(&mut self, transaction: Transaction, state: &mut ClientState) -> Report {
+        let all: Vec<_> = transaction.commands().collect();
+        let body: Vec<_> =
+            all.iter().filter(|command| !state::is_about_client(command)).cloned().collect();
+        let mut answer = self.commit(&body, transaction.watched.as_deref(), state.login()).await;
+        self.unwatch().await;
+        let ran = answer.as_ref().ok().and_then(resp::elements);
+        let doubt = answer.as_ref().is_err_and(|failure| failure.outcome == Outcome::Unknown);
+        let wrote = (ran.is_some() || doubt) && body.iter().any(is_write);
+
+        // What the proxy answers itself gets its place among the server's replies.
+        if let Some(mut replies) = ran.filter(|_| body.len() < all.len()) {
+            let mut merged = Vec::new();
+            for command in &all {
+                merged.push(match state.about_itself(command) {
+                    Some(reply) => reply,
+                    None if state::is_about_client(command) => {
+                        let answer = self.about_clients(command, state).await;
+                        answer.unwrap_or_else(|failure| frame::failure(&failure))
+                    }
+                    None => replies.next().unwrap_or_default(),
+                });
+            }
+            answer = Ok(frame::array(&merged));
+        }
+        Report { wrote, ..state.executed(&transaction, answer).into() }
+    }
+
+    async fn commit(
+        &mut self,
+        body: &[Command<'_>],
+        watched: Option<&[u8]>,
+        login: &Login,
+    ) -> Answer {
+        let selects = body.iter().any(|command| command.spec().name == "select");
+        let only_reads =
+            body.iter().all(|command| !is_write(command) && command.blocks_for().is_none());
+        if let Some(tracking) = &mut self.feeds.tracking
+            && only_reads
+            && !selects
+            && watched.is_none()
+        {
+            let all = [&[frame::command("MULTI")], body, &[frame::command("EXEC")]].concat();
+            return tracking.run(&all).await.map(|mut replies| replies.pop().unwrap_or_default());
+        }
+
+        let answer = async {
+            let gateway = self.gateway()?.clone();
+            check_one_slot(&gateway, watched, body)?;
+            match self.watcher.take() {
+                Some(watcher) => watcher.exec(login, body).await,
+                None if selects => {
+                    let key = body.iter().flat_map(Command::keys).next();
+                    Watcher::open(&gateway, login, key).await?.exec(login, body).await
+                }
+                None => gateway.transaction(body).await,
+            }
+        };
+        let answer = answer.await;
+        if let Some(tracking) = &mut self.feeds.tracking {
+            tracking.catch_up().await;
+            tracking
+                .disown(body.iter().filter(|command| !is_write(command)).flat_map(Command::keys));
+        }
+        answer
+    }
+
+    async fn subscribe(
+        &mut self,
+        topics: Vec<Topic>,
+        state: &mut ClientState,
+    ) -> Result<Report, Failure> {
+        let mut subscriptions = match self.feeds.subscriptions.take() {
+            Some(subscriptions) => subscriptions,
+            None => self.gateway()?.subscriptions().into(),
+        };
+        let result = subscriptions.subscribe(&topics).await;
+        // Messages on the earlier topics go before the confirmations, and those on the new after.
+        let is_earlier = |delivery: &Delivery| !matches!(delivery, Delivery::Message(topic, _) if !state.has(topic));
+        let earlier = std::iter::from_fn(|| subscriptions.next_if(is_earlier));
+        let mut report = Report {
+            notices: earlier.filter_map(|delivery| notice(delivery, state)).collect(),
+            ..Report::default()
+        };
+        match result {
+            Ok(Ok(())) => report
+                .notices
+                .extend(topics.into_iter().map(|topic| Notice::Push(state.subscribed(topic)))),
+            Ok(Err(error)) => report.answer = Some(Ok(error)),
+            Err(failure) => report.answer = Some(Err(failure)),
+        }
+        self.feeds.subscriptions = state.is_subscribed().then_some(subscriptions);
+        Ok(report)
+    }
+
+    async fn unsubscribe(
+        &mut self,
+        kind: TopicKind,
+        topics: &[Topic],
+        state: &mut ClientState,
+    ) -> Report {
+        let mut notices = self.leave(topics, state).await;
+        let names =
+            topics.iter().map(|(_, name)| Some(name)).chain(topics.is_empty().then_some(None));
+        notices.extend(names.map(|name| Notice::Push(state.unsubscribed(kind, name))));
+        self.feeds.subscriptions.take_if(|_| !state.is_subscribed());
+        Report { notices, ..Report::default() }
+    }
+
+    async fn pong(&mut self, reply: Bytes, state: &ClientState) -> Report {
+        Report { notices: self.leave(&[], state).await, ..Ok(reply).into() }
+    }
+
+    /// Leaves `topics`, and gives the messages that a server would have sent before its reply.
+    async fn leave(&mut self, topics: &[Topic], state: &ClientState) -> Vec<Notice> {
+        let Some(subscriptions) = &mut self.feeds.subscriptions else { return Vec::new() };
+        subscriptions.unsubscribe(topics).await;
+        let arrived = std::iter::from_fn(|| subscriptions.next_if(|_| true));
+        arrived.filter_map(|delivery| notice(delivery, state)).collect()
+    }
+
+    async fn monitor(&mut self) -> Result<Bytes, Denial> {
+        let (gateway, commands) = (self.gateway()?.clone(), vec![vec![b"MONITOR".to_vec()]]);
+        self.feeds.monitor =
+            Some(Tap::open(Recipe { gateway, commands, redirects: false }).await?.into());
+        Ok(OK)
+    }
+
+    async fn track(&mut self, command: &Command<'_>) -> Result<Bytes, Denial> {
+        let (args, gateway) = (command.args(), self.gateway()?.clone());
+        match (command.spec().name, &mut self.feeds.tracking) {
+            ("client|tracking", tracking) if args[2].eq_ignore_ascii_case(b"off") => {
+                *tracking = None
+            }
+            ("client|tracking", tracking) => {
+                let options = match Options::parse(args) {
+                    Ok(options) => options,
+                    Err(error) => return Ok(error),
+                };
+                if options.redirect.is_some_and(|id| self.listening.proxy.roster.find(id).is_none())
+                {
+                    return Ok(frame::error(
+                        "ERR The client ID you want redirect to does not exist",
+                    ));
+                }
+                match tracking {
+                    Some(tracking) => tracking.adjust(options).await?,
+                    None => *tracking = Some(Tracking::start(&gateway, options).await?.into()),
+                }
+            }
+            (_, Some(tracking)) => return Ok(tracking.ask(command).await?),
+            ("client|caching", None) => {
+                return Ok(frame::error(
+                    "ERR CLIENT CACHING can be called only when the client is in tracking mode with OPTIN or OPTOUT mode enabled",
+                ));
+            }
+            // A shared connection does not track either.
+            (_, None) => return Ok(gateway.command(command).await?),
+        }
+        Ok(OK)
+    }
+
+    /// The server's ACL decides who may see or end others: it is asked to do the same to nobody.
+    async fn about_clients(&mut self, command: &Command<'_>, state: &ClientState) -> Answer {
+        let (args, nobody) = (command.args(), self.peer.id.to_string());
+        let trial = match &args[1].to_ascii_lowercase()[..] {
+            b"info" => None,
+            b"unblock" => Some(vec![args[0], args[1], nobody.as_bytes()]),
+            _ => Some(vec![args[0], args[1], b"ID", nobody.as_bytes()]),
+        };
+        if let Some(trial) = trial {
+            let verdict = self.gateway()?.command(&Command::new(trial)).await;
+            let verdict =
+                verdict.map_err(|failure| Failure { outcome: Outcome::NotExecuted, ..failure })?;
+            if resp::error_text(&verdict).is_some() {
+                return Ok(verdict);
+            }
+        }
+        self.publish(state);
+        self.peer.activity.lock().last_command = command.spec().name;
+        self.listening.proxy.roster.answer(&self.peer, args, state.login().resp3)
+    }
+
+    /// The next thing that reaches the client unasked.
+    pub(super) fn poll_notice(
+        &mut self,
+        cx: &mut Context<'_>,
+        state: &ClientState,
+    ) -> Poll<Notice> {
+        let Feeds { subscriptions, monitor, tracking } = &mut self.feeds;
+        // Invalidations go first: a flood of messages must not keep a stale copy alive.
+        while let Some(tracking) = tracking
+            && let Poll::Ready(invalidation) = tracking.poll_next(cx)
+        {
+            let (keys, notice) = match invalidation {
+                Invalidation::Keys(keys) => (Some(keys), None),
+                Invalidation::All => (None, None),
+                Invalidation::Interrupted => (None, Some(Notice::Interrupted)),
+                Invalidation::Denied(denial) => (None, Some(Notice::Ended(frame::denial(denial)))),
+            };
+            match tracking.redirect.map(|id| (id, self.listening.proxy.roster.find(id))) {
+                None if keys.is_some() => {
+                    if let Some(push) = invalidation_for(state, keys) {
+                        return Poll::Ready(Notice::Push(push));
+                    }
+                }
+                None => self.peer.post(None),
+                Some((_, Some(target))) => target.post(keys),
+                Some((id, None)) if state.login().resp3 && notice.is_none() => {
+                    let words = [frame::bulk(b"tracking-redir-broken"), frame::integer(id)];
+                    return Poll::Ready(Notice::Push(frame::push(&words, true)));
+                }
+                Some(_) => {}
+            }
+            if let Some(notice) = notice {
+                return Poll::Ready(notice);
+            }
+        }
+        while let Some(keys) = self.peer.take_mail() {
+            if let Some(push) = invalidation_for(state, keys) {
+                return Poll::Ready(Notice::Push(push));
+            }
+        }
+        while let Some(subscriptions) = subscriptions
+            && let Poll::Ready(delivery) = subscriptions.poll_next(cx)
+        {
+            match delivery.map(|delivery| notice(delivery, state)) {
+                Ok(None) => {}
+                Ok(Some(notice)) => return Poll::Ready(notice),
+                Err(failure) => return Poll::Ready(Notice::Ended(Err(failure))),
+            }
+        }
+        while let Some(monitor) = monitor
+            && let Poll::Ready(heard) = monitor.poll_next(cx)
+        {
+            return Poll::Ready(match heard {
+                Heard::Push(line) => Notice::Push(line),
+                Heard::Lost => Notice::Interrupted,
+                Heard::Renewed => continue,
+                Heard::Denied(denial) => Notice::Ended(frame::denial(denial)),
+            });
+        }
+        Poll::Pending
+    }
+}
+
+fn notice(delivery: Delivery, state: &ClientState) -> Option<Notice> {
+    match delivery {
+        Delivery::Message(topic, _) if !state.has(&topic) => None,
+        Delivery::Message(_, message) => {
+            // The client may have changed its protocol since it subscribed.
+            let kind: &[u8] = if state.login().resp3 { b">" } else { b"*" };
+            Some(Notice::Push(match message.starts_with(kind) {
+                true => message,
+                false => [kind, &message[1..]].concat().into(),
+            }))
+        }
+        Delivery::Interrupted => Some(Notice::Interrupted),
+        Delivery::Gap => {
+            metrics::counter!("redonce.proxy.gaps").increment(1);
+            None
+        }
+        Delivery::Refused(error) => Some(Notice::Ended(Ok(error))),
+    }
+}
+
+/// How a client in `state` is told that `keys`, or all, have changed. In RESP2 only a subscriber is.
+fn invalidation_for(state: &ClientState, keys: Option<Bytes>) -> Option<Bytes> {
+    let resp3 = state.login().resp3;
+    let keys = keys.unwrap_or(frame::nil(resp3));
+    match resp3 {
+        true => Some(frame::push(&[frame::bulk(b"invalidate"), keys], true)),
+        false => state.is_subscribed().then(|| {
+            frame::array(&[frame::bulk(b"message"), frame::bulk(b"__redis__:invalidate"), keys])
+        }),
+    }
+}
+
+/// A watch holds on one node only, so its transaction must stay in the slot of the watched keys.
+fn check_one_slot(
+    gateway: &Gateway,
+    watched: Option<&[u8]>,
+    commands: &[Command<'_>],
+) -> Result<(), Failure> {
+    if !gateway.is_cluster() {
+        return Ok(());
+    }
+    let watch = watched.map(|key| Command::new([b"WATCH", key]));
+    gateway.check_one_slot(&[watch.as_slice(), commands].concat())
+}
+
+fn is_write(command: &Command<'_>) -> bool {
+    !matches!(command.class(), Class::Read | Class::State)
+}
+
+/// Whether `command` has changed data, or may have.
+pub(super) fn may_have_written(command: &Command<'_>, answer: &Answer) -> bool {
+    is_write(command)
+        && answer.as_ref().err().is_none_or(|failure| failure.outcome == Outcome::Unknown)
+}
+
+/// `INFO` as one plain server would give it, so that no client starts looking for other nodes.
+fn as_standalone(info: Bytes) -> Bytes {
+    let Some(header) = resp::header(&info).filter(|header| b"$=".contains(&header.kind)) else {
+        return info;
+    };
+    let text = String::from_utf8_lossy(&header.rest[..header.rest.len().saturating_sub(2)]);
+    let text = text
+        .replace("_mode:cluster", "_mode:standalone")
+        .replace("cluster_enabled:1", "cluster_enabled:0");
+    format!("{}{}\r\n{text}\r\n", char::from(header.kind), text.len()).into()
+}

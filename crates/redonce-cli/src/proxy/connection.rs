@@ -1,0 +1,281 @@
+//! A client's socket, and the requests and replies that wait on either side of it.
+//!
+//! Reading never waits for writing. Many clients write a whole pipeline before they read, and
+//! would otherwise wait for us while we wait for them.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    sync::atomic::Ordering::SeqCst,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::{
+    request::{Fatal, Parser},
+    roster::Member,
+};
+
+/// What an idle client costs to read from.
+const IDLE_BUFFER: usize = 2048;
+/// How far a client is read ahead of its replies, while those are moving. Twice this is held
+/// outside the shared limit, so that others' large requests never fail its ordinary ones.
+const READ_AHEAD: usize = 64 * 1024;
+/// A reply of this size is written from where it lies, and smaller ones are copied together.
+const CHUNK: usize = 64 * 1024;
+/// The part of `max_buffered_bytes` that a client's unread replies may fill before it has to wait.
+const BACKLOG_SHARE: usize = 64;
+/// A client that closes its side on the heels of its requests still wants them run. One that has
+/// waited this long first has given up, and may be about to send newer writes elsewhere.
+const GIVEN_UP: Duration = Duration::from_millis(200);
+/// How long after its last reply a client may take to notice that we have closed.
+const LINGER: Duration = Duration::from_secs(1);
+/// How long one may go on sending after that.
+const LONGEST_LINGER: Duration = Duration::from_secs(10);
+
+/// How a connection is to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// After its replies have been delivered.
+    Close,
+    /// At once.
+    Drop,
+    /// For holding the most of `max_buffered_bytes`.
+    Evicted,
+}
+
+#[derive(Default)]
+struct Output {
+    chunks: VecDeque<Bytes>,
+    /// What follows the chunks, from `tail_at` on.
+    tail: Vec<u8>,
+    tail_at: usize,
+    len: usize,
+}
+
+impl Output {
+    fn push(&mut self, frame: Bytes) {
+        self.len += frame.len();
+        if !self.tail.is_empty() && (frame.len() >= CHUNK || self.tail.len() >= 4 * CHUNK) {
+            let tail = Bytes::from(std::mem::take(&mut self.tail));
+            self.chunks.push_back(tail.slice(std::mem::take(&mut self.tail_at)..));
+        }
+        match frame.len() {
+            CHUNK.. => self.chunks.push_back(frame),
+            _ => self.tail.extend_from_slice(&frame),
+        }
+    }
+
+    fn front(&self) -> &[u8] {
+        self.chunks.front().map_or(&self.tail[self.tail_at..], |chunk| chunk)
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.len -= count;
+        match self.chunks.front_mut() {
+            Some(chunk) if count < chunk.len() => chunk.advance(count),
+            Some(_) => drop(self.chunks.pop_front()),
+            None if self.len > 0 => self.tail_at += count,
+            None => {
+                self.tail.clear();
+                self.tail.shrink_to(2 * IDLE_BUFFER);
+                self.tail_at = 0;
+            }
+        }
+    }
+}
+
+pub(super) struct Connection<S> {
+    stream: S,
+    pub(super) member: Member,
+    input: BytesMut,
+    /// The most that `input` has held. What was taken from it stays in memory with the rest.
+    input_peak: usize,
+    parser: Parser,
+    output: Output,
+    /// What is held for this client elsewhere.
+    pub(super) held_elsewhere: usize,
+    /// Whether the client has sent all that it will.
+    ended: bool,
+    /// Whether it can no longer be written to. What it sent before still runs, as on a server.
+    broken: bool,
+    written_at: Option<Instant>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
+    pub(super) fn new(stream: S, member: Member, max_request_bytes: usize) -> Self {
+        Self {
+            stream,
+            member,
+            input: BytesMut::new(),
+            input_peak: 0,
+            parser: Parser::new(max_request_bytes),
+            output: Output::default(),
+            held_elsewhere: 0,
+            ended: false,
+            broken: false,
+            written_at: None,
+        }
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.broken
+    }
+
+    pub(super) fn has_input(&self) -> bool {
+        !self.input.is_empty()
+    }
+
+    /// The bytes of replies that the socket has not taken yet.
+    pub(super) fn unsent(&self) -> usize {
+        self.output.len
+    }
+
+    /// How many may be unsent before nothing more is fetched for this client.
+    pub(super) fn backlog_limit(&self) -> usize {
+        (self.member.roster.max_buffered_bytes / BACKLOG_SHARE).max(READ_AHEAD)
+    }
+
+    /// Moves whole requests to `requests`, until that has `most`.
+    pub(super) fn take(&mut self, requests: &mut Vec<Bytes>, most: usize) -> Result<(), Fatal> {
+        if self.input_peak > 2 * READ_AHEAD && self.input.len() < self.input_peak / 4 {
+            self.input = BytesMut::from(&self.input[..]);
+            self.input_peak = self.input.len();
+        }
+        while requests.len() < most
+            && let Some(request) = self.parser.next(&mut self.input)?
+        {
+            requests.push(request);
+        }
+        Ok(())
+    }
+
+    /// Queues a frame, which is written when the connection is next polled.
+    pub(super) fn send(&mut self, frame: Bytes) {
+        if !self.broken {
+            self.output.push(frame);
+        }
+    }
+
+    /// Reads once if `reads`, writes all that the socket takes, and says whether anything arrived.
+    /// If so it must be called again, as no wake-up is arranged for more.
+    pub(super) fn exchange(&mut self, cx: &mut Context<'_>, reads: bool) -> Result<bool, Ending> {
+        // Reading comes first, so that nothing that it finds was sent in answer to this write.
+        let arrived = reads && !self.ended && self.poll_read(cx) == Poll::Ready(true);
+        let _ = self.poll_flush(cx);
+        let held = self.input_peak + self.output.len + self.held_elsewhere;
+        self.member.hold(held.saturating_sub(2 * READ_AHEAD));
+        self.obey(cx).map(|()| arrived)
+    }
+
+    fn obey(&self, cx: &Context<'_>) -> Result<(), Ending> {
+        let peer = &self.member.peer;
+        peer.listen(cx);
+        if peer.killed.load(SeqCst) {
+            return Err(Ending::Drop);
+        }
+        if peer.evicted.load(SeqCst) { Err(Ending::Evicted) } else { Ok(()) }
+    }
+
+    /// The buffer grows only with what arrives, never with what a request announces.
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        if self.input.capacity() - self.input.len() < IDLE_BUFFER / 2 {
+            self.input.reserve(IDLE_BUFFER.max(self.input.len()));
+        }
+        let read = ready!(pin!(self.stream.read_buf(&mut self.input)).poll(cx));
+        self.ended = !matches!(read, Ok(1..));
+        self.input_peak = self.input_peak.max(self.input.len());
+        Poll::Ready(!self.ended)
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while self.output.len > 0 {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, self.output.front())) {
+                Ok(count @ 1..) => self.output.advance(count),
+                _ => (self.broken, self.output) = (true, Output::default()),
+            }
+            self.written_at = Some(Instant::now());
+        }
+        Poll::Ready(())
+    }
+
+    /// Awaits `work`, and keeps bytes moving meanwhile. If the client gives up, `work` is dropped,
+    /// which keeps its unsent commands from being sent.
+    pub(super) async fn during<T>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, Ending> {
+        let mut waits_since = None;
+        poll_fn(|cx| {
+            if let Poll::Ready(done) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(done));
+            }
+            let had_ended = self.ended;
+            // With a command under way, no error can be sent that would be true of it.
+            while self.exchange(cx, self.input.len() < READ_AHEAD).map_err(|_| Ending::Drop)? {
+                waits_since = None;
+            }
+            let since = *waits_since.get_or_insert_with(Instant::now);
+            match self.ended && !had_ended && since.elapsed() >= GIVEN_UP {
+                true => Poll::Ready(Err(Ending::Drop)),
+                false => Poll::Pending,
+            }
+        })
+        .await
+    }
+
+    /// Waits until at most `left` bytes are unsent. Meanwhile it reads all that comes, since the
+    /// client may not read before it has written everything.
+    pub(super) async fn flush_to(&mut self, left: usize) -> Result<(), Ending> {
+        poll_fn(|cx| {
+            self.exchange(cx, !self.has_input())?;
+            let mut more = true;
+            while more && self.output.len > left {
+                more = self.exchange(cx, true)?;
+            }
+            if self.output.len > left { Poll::Pending } else { Poll::Ready(Ok(())) }
+        })
+        .await
+    }
+
+    /// Delivers the replies, and closes. Input that is unread at a close makes the kernel reset
+    /// the connection, which destroys replies on their way. So all of it is read and thrown away,
+    /// until the client has closed too or is quiet.
+    pub(super) async fn close(mut self) -> io::Result<()> {
+        (self.input, self.input_peak, self.held_elsewhere) = (BytesMut::new(), 0, 0);
+        let flushed = poll_fn(|cx| {
+            while !self.ended && self.poll_read(cx).is_ready() {
+                self.input.clear();
+            }
+            match self.poll_flush(cx) {
+                Poll::Pending if self.obey(cx).is_ok() => Poll::Pending,
+                flushed => Poll::Ready(flushed.is_ready()),
+            }
+        });
+        if !flushed.await {
+            return Ok(());
+        }
+        self.member.hold(0);
+        self.stream.shutdown().await?;
+
+        let Some(mut active) = self.written_at else { return Ok(()) };
+        let (end, mut scrap) = (Instant::now() + LONGEST_LINGER, vec![0; 8 * IDLE_BUFFER]);
+        while Instant::now() < end {
+            let quiet = (active + LINGER).into();
+            match tokio::time::timeout_at(quiet, self.stream.read(&mut scrap)).await {
+                Ok(Ok(1..)) => active = Instant::now(),
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! The frames that the proxy makes itself.
+
+use std::fmt::Display;
+
+use bytes::Bytes;
+use redonce::{
+    Cause, Outcome,
+    internal::{Answer, Denial, Failure},
+};
+use redonce_core::{command::Command, resp};
+
+pub(super) const OK: Bytes = Bytes::from_static(b"+OK\r\n");
+
+/// Line ends in `text` become spaces, so that it can't be read as more than one frame.
+pub(super) fn error(text: impl Display) -> Bytes {
+    format!("-{}\r\n", text.to_string().replace(['\r', '\n'], " ")).into()
+}
+
+pub(super) fn failure(failure: &Failure) -> Bytes {
+    let code = if failure.outcome == Outcome::Unknown { "UNKNOWN" } else { "NOTEXECUTED" };
+    error(format_args!("{code} {}", failure.text))
+}
+
+/// What the proxy won't do, however often it is asked.
+pub(super) fn refusal(reason: impl Display) -> Failure {
+    Failure::not_executed(Cause::Refused, reason)
+}
+
+pub(super) fn denial(denial: Denial) -> Answer {
+    match denial {
+        Denial::Rejected(text) => Ok(error(text)),
+        Denial::Failed(failure) => Err(failure),
+    }
+}
+
+/// `reply`, unless it is the server's error.
+pub(super) fn accepted(reply: Bytes) -> Result<Bytes, Denial> {
+    match resp::error_text(&reply) {
+        Some(text) => Err(Denial::Rejected(String::from_utf8_lossy(text).into())),
+        None => Ok(reply),
+    }
+}
+
+pub(super) fn wrong_arity(name: &str) -> Bytes {
+    error(format_args!("ERR wrong number of arguments for '{name}' command"))
+}
+
+pub(super) fn integer(number: impl Display) -> Bytes {
+    format!(":{number}\r\n").into()
+}
+
+pub(super) fn bulk(bytes: &[u8]) -> Bytes {
+    let mut out = Vec::new();
+    resp::write_bulk(&mut out, bytes);
+    out.into()
+}
+
+pub(super) fn nil(resp3: bool) -> Bytes {
+    Bytes::from_static(if resp3 { b"_\r\n" } else { b"$-1\r\n" })
+}
+
+pub(super) fn is_nil(frame: &[u8]) -> bool {
+    matches!(frame, b"_\r\n" | b"$-1\r\n" | b"*-1\r\n")
+}
+
+/// Text for people to read, as `INFO` gives it.
+pub(super) fn text(text: &str, resp3: bool) -> Bytes {
+    match resp3 {
+        true => format!("={}\r\ntxt:{text}\r\n", text.len() + 4).into(),
+        false => bulk(text.as_bytes()),
+    }
+}
+
+pub(super) fn array(items: &[Bytes]) -> Bytes {
+    list(b'*', items)
+}
+
+/// What the server sends unasked, which in RESP2 is an array like any other.
+pub(super) fn push(items: &[Bytes], resp3: bool) -> Bytes {
+    list(if resp3 { b'>' } else { b'*' }, items)
+}
+
+fn list(kind: u8, items: &[Bytes]) -> Bytes {
+    let mut out = Vec::new();
+    resp::write_header(&mut out, kind, items.len());
+    items.iter().for_each(|item| out.extend_from_slice(item));
+    out.into()
+}
+
+/// A map, or its RESP2 form, with the values that `change` gives in place of the server's.
+pub(super) fn with_fields(map: Bytes, change: impl Fn(&[u8]) -> Option<Bytes>) -> Bytes {
+    let (Some(header), Some(mut fields)) = (resp::header(&map), resp::elements(&map)) else {
+        return map;
+    };
+    let mut out = map[..map.len() - header.rest.len()].to_vec();
+    while let (Some(key), Some(value)) = (fields.next(), fields.next()) {
+        out.extend_from_slice(&key);
+        out.extend_from_slice(&resp::blob(&key).and_then(&change).unwrap_or(value));
+    }
+    out.into()
+}
+
+/// A command of the proxy's own, whose words are separated by spaces.
+pub(super) fn command(line: &str) -> Command<'_> {
+    Command::new(line.split(' ').map(str::as_bytes))
+}
+
+/// An argument as a number, which the server takes with no plus sign and no leading zero.
+pub(super) fn number(word: &[u8]) -> Option<i64> {
+    let number: i64 = str::from_utf8(word).ok()?.parse().ok()?;
+    (number.to_string().as_bytes() == word).then_some(number)
+}
+
+/// A client's word, fit to be shown in an error.
+pub(super) fn quoted(word: &[u8]) -> impl Display {
+    word[..word.len().min(128)].escape_ascii()
+}

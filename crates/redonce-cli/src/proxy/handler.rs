@@ -1,0 +1,364 @@
+//! Serves one client: takes requests from its connection, asks its state what each needs, has its
+//! backend do that, and passes the answers on. Requests run in order, as many together as can.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use redonce::{
+    Cause, Outcome,
+    internal::{Answer, Denial, Failure},
+};
+use redonce_core::{command::Command, resp};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{
+    Listening, admin,
+    backend::{Backend, Notice, Report, may_have_written},
+    connection::{Connection, Ending},
+    frame,
+    request::Fatal,
+    settings::OnFailure,
+    state::{ClientState, Step},
+};
+
+/// The requests taken at a time are chosen so that their replies come to about this.
+const REPLY_BYTES: usize = 1 << 20;
+const FIRST_TAKE: usize = 16;
+const MOST_TAKEN: usize = 512;
+/// How many bytes of messages are gathered for one write.
+const NOTICE_BYTES: usize = 64 * 1024;
+/// A server frees a blocked client that has closed its side, but first serves it if it can. This
+/// is how long a blocking command has for that, from its start.
+const FIRST_TRY: Duration = Duration::from_millis(50);
+
+pub(super) struct Handler<S> {
+    connection: Connection<S>,
+    state: ClientState,
+    backend: Backend,
+    on_failure: OnFailure,
+    /// Whether a write of this burst has run, or may have. A burst is all that has arrived since
+    /// the client last had nothing unanswered, and is what it may send again after a close.
+    burst_wrote: bool,
+    /// The bytes of the replies to the requests that were last taken.
+    replied: usize,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
+    pub(super) fn new(stream: S, addresses: [String; 2], listening: Arc<Listening>) -> Self {
+        let Listening { proxy, listener } = &*listening;
+        let member = proxy.roster.join(addresses);
+        let (peer, login) =
+            (member.peer.clone(), proxy.upstream.first_login(listener.lend_credentials));
+        Self {
+            connection: Connection::new(stream, member, proxy.settings.max_request_bytes),
+            state: ClientState::new(peer.id, login),
+            on_failure: listener.on_failure,
+            backend: Backend::new(listening, peer),
+            burst_wrote: false,
+            replied: 0,
+        }
+    }
+
+    pub(super) async fn serve(mut self) {
+        let Err(ending) = self.converse().await;
+        drop((self.state, self.backend));
+        let mut connection = self.connection;
+        match ending {
+            Ending::Close => {}
+            // A client that has not read its replies would not read this either.
+            Ending::Evicted if connection.unsent() == 0 => {
+                let limit = connection.member.roster.max_buffered_bytes;
+                let text =
+                    format!("this client holds the most of `proxy.max_buffered_bytes`, {limit}");
+                connection.send(frame::failure(&Failure::not_executed(Cause::QueueFull, text)));
+            }
+            Ending::Evicted | Ending::Drop => return,
+        }
+        let _ = Box::pin(connection.close()).await;
+    }
+
+    async fn converse(&mut self) -> Result<Infallible, Ending> {
+        let (mut requests, mut take) = (Vec::new(), FIRST_TAKE);
+        loop {
+            if self.connection.member.roster.stopping.load(SeqCst) {
+                return Err(Ending::Close);
+            }
+            let fatal = match self.connection.take(&mut requests, take) {
+                Ok(()) => None,
+                Err(Fatal::Error(reason, error)) => Some((reason, error)),
+                Err(Fatal::Http) => {
+                    admin::count_refusal("http");
+                    return Err(Ending::Drop);
+                }
+            };
+            if !requests.is_empty() {
+                // Boxed, so that an idle client does not hold the room for a call.
+                Box::pin(self.run(&requests)).await?;
+                take = (REPLY_BYTES * requests.len() / std::mem::take(&mut self.replied).max(1))
+                    .clamp(1, MOST_TAKEN.min(2 * take));
+                requests.clear();
+            } else if fatal.is_none() {
+                poll_fn(|cx| self.poll_idle(cx)).await?;
+            }
+            if let Some((reason, error)) = fatal {
+                admin::count_refusal(reason);
+                self.connection.send(frame::error(error));
+                return Err(Ending::Close);
+            }
+        }
+    }
+
+    /// Waits for more input, with no request under way.
+    fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
+        loop {
+            if self.connection.exchange(cx, true)? {
+                return Poll::Ready(Ok(()));
+            }
+            let Self { connection, state, .. } = self;
+            self.burst_wrote &= connection.has_input() || connection.unsent() > 0;
+            let roster = &connection.member.roster;
+            let is_due = state.is_closing() || roster.draining.load(SeqCst);
+            if connection.has_ended()
+                || roster.stopping.load(SeqCst)
+                || (is_due && !connection.has_input() && !self.burst_wrote)
+            {
+                return Poll::Ready(Err(Ending::Close));
+            } else if !self.pass_notices(cx)? {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Passes on what has reached the client unasked, and says whether there was anything. A
+    /// client that does not read gets nothing, which holds the server back.
+    fn pass_notices(&mut self, cx: &mut Context<'_>) -> Result<bool, Ending> {
+        let most = (self.connection.unsent() + NOTICE_BYTES).min(self.connection.backlog_limit());
+        let mut any = false;
+        while self.connection.unsent() < most
+            && let Poll::Ready(notice) = self.backend.poll_notice(cx, &self.state)
+        {
+            self.notify(notice)?;
+            any = true;
+        }
+        Ok(any)
+    }
+
+    async fn run(&mut self, requests: &[Bytes]) -> Result<(), Ending> {
+        let commands: Vec<_> =
+            requests.iter().map(|request| Command::new(resp::words(request))).collect();
+        // One failed login stands for these requests, or each would wait out an outage in turn.
+        let (mut done, mut changed, mut denial) = (0, false, None);
+        while done < commands.len() {
+            let backlog = self.connection.backlog_limit();
+            if self.connection.unsent() > backlog {
+                self.connection.flush_to(backlog).await?;
+            }
+            let rest = &commands[done..];
+            done += match self.plain(rest) {
+                0 => {
+                    changed = true;
+                    usize::from(self.step(&rest[0], &requests[done], &mut denial).await?)
+                }
+                count => self.call(&rest[..count]).await?,
+            };
+            poll_fn(|cx| Poll::Ready(self.pass_notices(cx))).await?;
+        }
+        if changed {
+            self.backend.publish(&self.state);
+        }
+        if let Some(last) = commands.last() {
+            let activity = &mut *self.connection.member.peer.activity.lock();
+            (activity.last_command, activity.last_active) = (last.spec().name, Instant::now());
+        }
+        // Requests that need no call would otherwise keep the thread from every other client.
+        tokio::task::coop::consume_budget().await;
+        Ok(())
+    }
+
+    /// How many of `commands` can share a call. In a cluster, one that can't run goes alone.
+    fn plain(&self, commands: &[Command<'_>]) -> usize {
+        let plain = &commands[..self.state.plain(commands)];
+        match (plain.len() > 1).then(|| self.backend.gateway()) {
+            Some(Ok(gateway)) if gateway.is_cluster() => {
+                plain.iter().take_while(|command| gateway.accepts(command)).count().max(1)
+            }
+            _ => plain.len(),
+        }
+    }
+
+    /// Runs some of the plain `commands`, and says how many.
+    async fn call(&mut self, commands: &[Command<'_>]) -> Result<usize, Ending> {
+        let Self { connection, state, backend, .. } = self;
+        let answers = match (backend.gateway(), commands) {
+            (Ok(gateway), [lone]) if backend.is_direct(state) => {
+                let answer = connection.during(pin!(gateway.command(lone))).await?;
+                self.burst_wrote |= may_have_written(lone, &answer);
+                return self.answer(answer).map(|()| 1);
+            }
+            (Ok(gateway), _) if backend.is_direct(state) => {
+                connection.during(Box::pin(gateway.pipeline(commands)).as_mut()).await?
+            }
+            _ => {
+                let answers =
+                    connection.during(Box::pin(backend.call(commands, state)).as_mut()).await?;
+                answers.unwrap_or_else(|failure| vec![Err(failure)])
+            }
+        };
+        // All are looked at before any is passed on: in a cluster, a later one may have run.
+        self.burst_wrote |= commands
+            .iter()
+            .zip(&answers)
+            .any(|(command, answer)| may_have_written(command, answer));
+        let count = answers.len();
+        answers.into_iter().try_for_each(|answer| self.answer(answer)).map(|()| count)
+    }
+
+    /// Deals with a command that is not plain. Returns false if it is to be looked at again.
+    async fn step(
+        &mut self,
+        command: &Command<'_>,
+        request: &Bytes,
+        denial: &mut Option<Denial>,
+    ) -> Result<bool, Ending> {
+        let Self { connection, state, backend, .. } = self;
+        let step = state.step(command, request);
+        let quits = matches!(step, Step::Quit);
+        let Report { notices, answer, wrote } = match step {
+            Step::Answer(answer) => answer.into(),
+            Step::Admit => {
+                let verdict = match denial.take() {
+                    Some(denial @ Denial::Failed(_)) => Err(denial),
+                    _ => connection.during(Box::pin(backend.admit(state)).as_mut()).await?,
+                };
+                let Err(refusal) = verdict else { return Ok(false) };
+                state.not_admitted(command, request, denial.insert(refusal).clone()).into()
+            }
+            Step::Block => Box::pin(self.block(command)).await?,
+            step => {
+                let mut work = Box::pin(backend.perform(step, command, request, state));
+                connection
+                    .during(work.as_mut())
+                    .await?
+                    .unwrap_or_else(|failure| Err(failure).into())
+            }
+        };
+        self.burst_wrote |= wrote;
+        self.connection.held_elsewhere = self.state.bytes();
+        notices.into_iter().try_for_each(|notice| self.notify(notice))?;
+        answer.map_or(Ok(()), |answer| self.answer(answer))?;
+        self.state.done();
+        // A client that has killed itself gets its reply first.
+        let killed = self.connection.member.peer.killed.load(SeqCst);
+        if quits || killed { Err(Ending::Close) } else { Ok(true) }
+    }
+
+    /// Runs a blocking command, once the replies before it are sent.
+    async fn block(&mut self, command: &Command<'_>) -> Result<Report, Ending> {
+        self.connection.flush_to(0).await?;
+        if self.connection.is_broken() {
+            return Err(Ending::Drop);
+        }
+        let gateway = match self.backend.gateway() {
+            Ok(gateway) => gateway.on_primary(),
+            Err(failure) => return Ok(Err(failure).into()),
+        };
+        self.backend.publish(&self.state);
+        let peer = self.connection.member.peer.clone();
+        let mark = |blocked| {
+            let activity = &mut *peer.activity.lock();
+            (activity.blocked, activity.last_command) = (blocked, command.spec().name);
+            activity.last_active = Instant::now();
+        };
+
+        mark(true);
+        let mut call = pin!(gateway.command(command));
+        let mut first_try = pin!(tokio::time::sleep(FIRST_TRY));
+        let answer = poll_fn(|cx| {
+            if let Poll::Ready(answer) = call.as_mut().poll(cx) {
+                return Poll::Ready(Ok(answer));
+            }
+            // All input is read, or a close behind it would go unseen and the next job be lost.
+            while self.connection.exchange(cx, true).map_err(|_| Ending::Drop)?
+                || self.pass_notices(cx)?
+            {}
+            let is_over = self.state.is_closing() && !self.burst_wrote;
+            match is_over || (self.connection.has_ended() && first_try.as_mut().poll(cx).is_ready())
+            {
+                true => Poll::Ready(Err(Ending::Close)),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+        mark(false);
+
+        match answer? {
+            // To a worker that waits for a job, a lost server must look as it does directly. Asking
+            // again is what it would do next in any case.
+            Err(failure) if self.closes_for(&failure) => Err(disconnect()),
+            answer => {
+                let popped = !answer.as_ref().is_ok_and(|reply| frame::is_nil(reply));
+                if !self.backend.is_direct(&self.state) {
+                    self.connection.during(pin!(self.backend.catch_up())).await?;
+                }
+                Ok(Report { wrote: popped && may_have_written(command, &answer), ..answer.into() })
+            }
+        }
+    }
+
+    /// Whether a closed connection is to stand for `failure`. The client may then send its whole
+    /// burst again, so none of that may have written. A proxy that stops closes as a server does.
+    fn closes_for(&self, failure: &Failure) -> bool {
+        let wanted = self.on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
+        wanted && failure.may_pass() && !self.burst_wrote
+    }
+
+    fn answer(&mut self, answer: Answer) -> Result<(), Ending> {
+        let reply = match answer {
+            Ok(reply) => reply,
+            // Nobody would read the error, and a lost command must not go unnoticed.
+            Err(_) if self.state.is_muted() || self.connection.is_broken() => {
+                return Err(disconnect());
+            }
+            Err(failure)
+                if failure.outcome == Outcome::NotExecuted && self.closes_for(&failure) =>
+            {
+                return Err(disconnect());
+            }
+            Err(failure) => frame::failure(&failure),
+        };
+        self.replied += reply.len();
+        if !self.state.is_muted() {
+            self.connection.send(reply);
+        }
+        Ok(())
+    }
+
+    fn notify(&mut self, notice: Notice) -> Result<(), Ending> {
+        match notice {
+            Notice::Push(push) => self.connection.send(push),
+            Notice::Interrupted if self.on_failure == OnFailure::Disconnect => {
+                admin::count_disconnect();
+                self.state.close_when_answered();
+            }
+            Notice::Interrupted => {}
+            Notice::Ended(Err(Failure { cause: Cause::Closed, .. })) => return Err(Ending::Close),
+            Notice::Ended(answer) => {
+                self.connection.send(answer.unwrap_or_else(|failure| frame::failure(&failure)));
+                return Err(Ending::Close);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn disconnect() -> Ending {
+    admin::count_disconnect();
+    Ending::Close
+}

@@ -1,0 +1,125 @@
+//! A real transaction on a connection of its own, for what a batch can't hold: `WATCH` and `SELECT`.
+
+use bytes::Bytes;
+use redonce::{
+    Cause,
+    internal::{Answer, Denial, Failure, Gateway, Login, Reserved},
+};
+use redonce_core::{command::Command, resp};
+
+use super::frame::{self, OK, command};
+
+/// It is kept even after it breaks, so that the transaction fails.
+pub(super) struct Watcher {
+    connection: Reserved,
+    /// Who the connection is, which lags behind a client that has changed since its `WATCH`.
+    login: Login,
+}
+
+impl Watcher {
+    pub(super) async fn open(
+        gateway: &Gateway,
+        login: &Login,
+        key: Option<&[u8]>,
+    ) -> Result<Self, Failure> {
+        Ok(Self { connection: gateway.reserve(key).await?, login: login.clone() })
+    }
+
+    pub(super) async fn watch(&mut self, login: &Login, watch: &Command<'_>) -> Answer {
+        self.follow(login).await?;
+        let reply = self.ask(watch.clone()).await?;
+        match resp::error_text(&reply) {
+            // Only what the server would say again is the server's to say.
+            Some(text) if !is_lasting(text) => Err(unavailable(text)),
+            _ => Ok(reply),
+        }
+    }
+
+    /// Tells the server, so that the connection can be lent again.
+    pub(super) async fn release(mut self) {
+        let _ = self.ask(command("UNWATCH")).await;
+    }
+
+    /// Runs `body` at most once, and gives the reply to `EXEC`.
+    pub(super) async fn exec(mut self, login: &Login, body: &[Command<'_>]) -> Answer {
+        self.follow(login).await?;
+        // The client was told OK long ago. Were MULTI refused now, a body sent with it would run.
+        let opened = self.ask(command("MULTI")).await?;
+        if opened != OK {
+            return Ok(opened);
+        }
+        let mut replies = self.connection.run(&[body, &[command("EXEC")]].concat()).await?;
+        let aborted = replies.last().is_some_and(|reply| reply.starts_with(b"-"));
+        let mut errors = replies.iter().filter_map(|reply| resp::error_text(reply));
+        match errors.find(|text| aborted && is_about_the_node(text)) {
+            Some(text) => Err(unavailable(text)),
+            None => Ok(replies.pop().unwrap_or_default()),
+        }
+    }
+
+    /// The error with which the server would refuse to queue `doubtful`, if any. It does not run.
+    pub(super) async fn vet(mut self, doubtful: &Command<'_>) -> Result<Option<Bytes>, Failure> {
+        if self.ask(command("MULTI")).await? != OK {
+            return Err(frame::refusal("MULTI is not allowed"));
+        }
+        let reply = self.connection.run(&[doubtful.clone(), command("DISCARD")]).await?.remove(0);
+        Ok(resp::error_text(&reply).is_some_and(is_lasting).then_some(reply))
+    }
+
+    async fn ask(&mut self, command: Command<'_>) -> Answer {
+        Ok(self.connection.run(&[command]).await?.remove(0))
+    }
+
+    /// Repeats the client's changes here, as the watch would not survive a move.
+    async fn follow(&mut self, login: &Login) -> Result<(), Failure> {
+        let (db, mut changes) = (login.db.to_string(), Vec::new());
+        if let Some((user, password)) = &login.credentials
+            && login.credentials != self.login.credentials
+        {
+            let user = Some(user.as_str()).filter(|user| !user.is_empty());
+            let words = ["AUTH"].into_iter().chain(user).chain([password.as_str()]);
+            changes.push(Command::new(words.map(str::as_bytes)));
+        }
+        if login.resp3 != self.login.resp3 {
+            changes.push(command(if login.resp3 { "HELLO 3" } else { "HELLO 2" }));
+        }
+        if login.db != self.login.db {
+            changes.push(Command::new([b"SELECT", db.as_bytes()]));
+        }
+        for change in changes {
+            if let Err(Denial::Rejected(text)) = frame::accepted(self.ask(change).await?) {
+                return Err(frame::refusal(text));
+            }
+        }
+        self.login.clone_from(login);
+        Ok(())
+    }
+}
+
+/// Whether an error is about the command itself.
+fn is_lasting(error: &[u8]) -> bool {
+    error.starts_with(b"ERR ") || error.starts_with(b"NOPERM ")
+}
+
+/// Whether an error says "not here" or "not now".
+fn is_about_the_node(error: &[u8]) -> bool {
+    let error =
+        error.strip_prefix(b"EXECABORT Transaction discarded because of: ").unwrap_or(error);
+    let code = error.split(|&byte| byte == b' ').next().unwrap_or_default();
+    matches!(
+        code,
+        b"MOVED"
+            | b"ASK"
+            | b"TRYAGAIN"
+            | b"CLUSTERDOWN"
+            | b"READONLY"
+            | b"LOADING"
+            | b"MASTERDOWN"
+            | b"BUSY"
+    )
+}
+
+/// The application knows of no other nodes, so such an error is only a command that did not run.
+fn unavailable(error: &[u8]) -> Failure {
+    Failure::not_executed(Cause::Unavailable, String::from_utf8_lossy(error))
+}

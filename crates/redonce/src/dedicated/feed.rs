@@ -1,0 +1,80 @@
+//! A dedicated connection that answers commands and passes on what the server pushes.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use redonce_core::command::{Class, Command};
+
+use super::line::Line;
+use crate::{
+    client::Client,
+    error::{Failure, Fault},
+};
+
+/// For `MONITOR` and `CLIENT TRACKING`. It is never renewed: what its loss means is its owner's
+/// business.
+pub(crate) struct Feed {
+    line: Line<()>,
+    /// The pushes that came among replies.
+    pushes: VecDeque<Bytes>,
+}
+
+impl Feed {
+    pub(crate) async fn open(client: &Client) -> Result<Self, Box<Failure>> {
+        let mut line = Line::open(client.clone(), None).await?;
+        // Nothing here is sent again, so there is no use in giving up early.
+        line.patience = client.options.deadline;
+        Ok(Self { line, pushes: VecDeque::new() })
+    }
+
+    /// Sends `commands` bare, and gives their replies. After an error it is of no more use.
+    pub(crate) async fn run(
+        &mut self,
+        commands: &[Command<'_>],
+    ) -> Result<Vec<Bytes>, Box<Failure>> {
+        for command in commands {
+            self.line.ask(command.args(), Some(()));
+            // The replies to these look like the pushes that follow them.
+            self.line.pings &= !matches!(command.spec().name, "monitor" | "subscribe");
+        }
+        let mut replies = Vec::with_capacity(commands.len());
+        while replies.len() < commands.len() {
+            let frame = poll_fn(|cx| self.line.poll_frame(cx)).await.map_err(|fault| {
+                let writes =
+                    |command: &Command<'_>| !matches!(command.class(), Class::Read | Class::State);
+                self.fail(fault, commands.iter().any(writes))
+            })?;
+            if frame.starts_with(b">") {
+                self.pushes.push_back(frame);
+            } else if self.line.answered().is_some() {
+                replies.push(frame);
+            }
+        }
+        Ok(replies)
+    }
+
+    /// The next frame that nobody asked for.
+    pub(crate) fn poll_push(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Box<Failure>>> {
+        if let Some(push) = self.pushes.pop_front() {
+            return Poll::Ready(Ok(push));
+        }
+        loop {
+            let frame =
+                ready!(self.line.poll_frame(cx)).map_err(|fault| self.fail(fault, false))?;
+            if frame.starts_with(b">") || self.line.is_answered() {
+                return Poll::Ready(Ok(frame));
+            }
+            self.line.answered();
+        }
+    }
+
+    fn fail(&mut self, fault: Fault, unknown: bool) -> Box<Failure> {
+        let site = self.line.borrowed.site();
+        site.place.suspect();
+        Box::new(Failure { unknown, ..Failure::new(fault, 1, site.name()) })
+    }
+}
