@@ -16,9 +16,11 @@ pub(super) fn replies(mut receipt: &[u8]) -> Option<Frames> {
     for _ in 0..count {
         if let Some(rest) = input.strip_prefix(STATUS) {
             *input = rest;
-            for part in [b"+", string(input)?, b"\r\n"] {
-                out.extend_from_slice(part);
-            }
+            // A line end would make the rest of the status the next caller's reply.
+            let on_one_line = |&byte: &u8| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte };
+            out.push(b'+');
+            out.extend(string(input)?.iter().map(on_one_line));
+            out.extend_from_slice(b"\r\n");
             continue;
         }
         let integer: i64 = decode::read_int(input).ok()?;

@@ -37,8 +37,8 @@ impl Reply {
         match frame.strip_prefix(NOTE) {
             Some([b'?', ..]) => return Self::Lost,
             Some([b'!', reason @ ..]) => return Self::Refused(super::plain_text(reason)),
-            Some(_) => return Self::Exact(frame.slice(NOTE.len()..)),
-            None => {}
+            Some([b':' | b'#' | b'+', ..]) => return Self::Exact(frame.slice(NOTE.len()..)),
+            _ => {}
         }
         let changed = if resp3 {
             spec.has(RESHAPED).then(|| reshape(command, &frame))
@@ -61,11 +61,13 @@ fn reshape(command: &Command<'_>, frame: &Bytes) -> Option<Vec<u8>> {
     } else if command.spec().has(Flags::STREAMS) {
         write_header(&mut out, b'%', length);
         for pair in elements(frame)? {
-            out.extend_from_slice(resp::header(&pair)?.rest);
+            let pair = resp::header(&pair).filter(|pair| pair.extent() == Some((0, 2)))?;
+            out.extend_from_slice(pair.rest);
         }
         return Some(out);
     }
     match command.spec().has(Flags::MAP) {
+        true if length % 2 == 1 => return None,
         true => write_header(&mut out, b'%', length / 2),
         false => write_header(&mut out, b'~', length),
     }
@@ -76,7 +78,10 @@ fn reshape(command: &Command<'_>, frame: &Bytes) -> Option<Vec<u8>> {
 /// Copies `frame`, with the strings that lie `depth` arrays deep as doubles.
 fn with_doubles(out: &mut Vec<u8>, frame: &Bytes, depth: usize) -> Option<()> {
     match (depth, elements(frame)) {
-        (0, _) => out.extend_from_slice(&[b",", resp::blob(frame)?, b"\r\n"].concat()),
+        (0, _) => {
+            let digits = resp::blob(frame).filter(|digits| !digits.contains(&b'\n'))?;
+            out.extend_from_slice(&[b",", digits, b"\r\n"].concat());
+        }
         (_, None) => out.extend_from_slice(frame),
         (_, Some(mut inner)) => {
             out.extend_from_slice(&frame[..frame.len() - inner.0.len()]);
