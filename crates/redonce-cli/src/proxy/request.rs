@@ -38,12 +38,13 @@ impl Parser {
                 Some(b'*') => self.array(input)?,
                 Some(_) => self.inline(input)?,
             };
-            // Like Redis, we pass over an empty one.
-            if request
-                .as_ref()
-                .is_none_or(|request| !matches!(&request[..], b"*0\r\n" | b"*-1\r\n"))
-            {
-                return Ok(request);
+            match request.as_deref() {
+                // Like Redis, we pass over an empty one, and refuse other spellings of its zero.
+                Some(b"*0\r\n" | b"*-1\r\n") => {}
+                Some(empty) if resp::words(empty).next().is_none() => {
+                    return Err(protocol("invalid multibulk length"));
+                }
+                _ => return Ok(request),
             }
         }
     }

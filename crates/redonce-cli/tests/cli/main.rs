@@ -3,6 +3,7 @@
 mod charts;
 mod check;
 mod drill;
+mod odd_requests;
 mod proxy;
 mod proxy_access;
 mod proxy_clients;
