@@ -1,6 +1,6 @@
 //! TLS, through rustls.
 
-use std::{fmt::Display, io, path::Path, sync::Arc};
+use std::{fmt::Display, fs, io, path::Path, sync::Arc};
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
@@ -43,7 +43,7 @@ impl Tls {
             .with_root_certificates(roots);
         let config = match (&settings.cert_file, &settings.key_file) {
             (Some(chain), Some(path)) => {
-                let key = PrivateKeyDer::from_pem_file(path)
+                let key = PrivateKeyDer::from_pem_slice(&read("tls.key_file", path)?)
                     // Not the parser's error, which can quote a line of the key.
                     .map_err(|_| {
                         unusable("tls.key_file", path, "no private key can be read from it")
@@ -113,8 +113,14 @@ fn remedy(error: &rustls::Error) -> Option<&'static str> {
 }
 
 fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    let all = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    let all: Result<_, _> = CertificateDer::pem_slice_iter(&read(key, path)?).collect();
     all.map_err(|error| unusable(key, path, error))
+}
+
+/// The file without its byte-order mark, which would hide the first `BEGIN` line.
+fn read(key: &str, path: &Path) -> Result<Vec<u8>, ConfigError> {
+    let bytes = fs::read(path).map_err(|error| unusable(key, path, error))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
 }
 
 fn unusable(key: &str, path: &Path, why: impl Display) -> ConfigError {

@@ -45,6 +45,11 @@ async fn a_write_runs_once_over_mutual_tls_and_a_wrong_identity_is_named() {
         trusting(config).tls_cert_file(file("leaf.pem")).tls_key_file(file("leaf.key"))
     };
 
+    // As a Windows editor saves them. The server has read its copies by now.
+    for name in ["ca.pem", "leaf.pem", "leaf.key"] {
+        let text = fs::read_to_string(file(name)).unwrap();
+        fs::write(file(name), format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    }
     let mut secure = client(&url, mutual);
     let big = vec![7u8; 3 << 20];
     let () = secure.set("big", &big).await.unwrap();
