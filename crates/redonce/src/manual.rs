@@ -6,6 +6,8 @@ mod readme {}
 mod cache {}
 #[doc = include_str!("../../../docs/commands.md")]
 mod commands {}
+#[doc = include_str!("../../../docs/configuration.md")]
+mod configuration {}
 #[doc = include_str!("../../../docs/observability.md")]
 mod observability {}
 #[doc = include_str!("../../../docs/promise.md")]
