@@ -1,0 +1,33 @@
+//! Anything can stand under a cache's key, and any value reads back as it was stored.
+
+#![no_main]
+
+#[path = "../../crates/redonce/src/cache/entry.rs"]
+mod entry;
+
+use std::{sync::LazyLock, time::Duration};
+
+use bytes::Bytes;
+use entry::Entry;
+/// Where entry.rs looks for `CacheSettings`.
+use redonce as config;
+
+static CONFIG: LazyLock<redonce::Config> =
+    LazyLock::new(|| redonce::Config::from_toml("").expect("the defaults are valid"));
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let raw = Bytes::copy_from_slice(data);
+    let identity = entry::identity(&raw);
+    if let Some(found) = Entry::parse(raw) {
+        assert!(found.value().is_none_or(|value| [&identity, value].concat() == data));
+        for (now, beta) in [(0, 1.0), (found.stamp, f64::INFINITY), (u64::MAX, 0.0)] {
+            assert!(found.wants_refresh(now, beta) || now < found.fresh_until);
+        }
+    }
+
+    let value = data.split_first().map(|(_, value)| value);
+    let stored = Entry::new(value, Duration::from_secs(data.len() as u64), CONFIG.cache("any"));
+    let read = Entry::parse(stored.raw.clone()).expect("a new entry parses");
+    let header = |entry: &Entry| (entry.stamp, entry.fresh_until, entry.stale_until, entry.load_ms);
+    assert_eq!((read.value(), header(&read)), (value, header(&stored)));
+});
