@@ -26,12 +26,9 @@ use super::{
     request::Fatal,
     settings::OnFailure,
     state::{ClientState, Step},
+    window::{self, Window},
 };
 
-/// The requests taken at a time are chosen so that their replies come to about this.
-const REPLY_BYTES: usize = 1 << 20;
-const FIRST_TAKE: usize = 16;
-const MOST_TAKEN: usize = 512;
 /// How many bytes of messages are gathered for one write.
 const NOTICE_BYTES: usize = 64 * 1024;
 /// A server frees a blocked client that has closed its side, but first serves it if it can. This
@@ -46,8 +43,7 @@ pub(super) struct Handler<S> {
     /// Whether a write of this burst has run, or may have. A burst is all that has arrived since
     /// the client last had nothing unanswered, and is what it may send again after a close.
     burst_wrote: bool,
-    /// The bytes of the replies to the requests that were last taken.
-    replied: usize,
+    window: Window,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
@@ -62,7 +58,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             on_failure: listener.on_failure,
             backend: Backend::new(listening, peer),
             burst_wrote: false,
-            replied: 0,
+            window: Window::new(),
         }
     }
 
@@ -85,12 +81,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     }
 
     async fn converse(&mut self) -> Result<Infallible, Ending> {
-        let (mut requests, mut take) = (Vec::new(), FIRST_TAKE);
+        let mut requests = Vec::new();
         loop {
-            if self.connection.member.roster.stopping.load(SeqCst) {
-                return Err(Ending::Close);
-            }
-            let fatal = match self.connection.take(&mut requests, take) {
+            let fatal = match self.connection.take(&mut requests, window::WIDEST) {
                 Ok(()) => None,
                 Err(Fatal::Error(reason, error)) => Some((reason, error)),
                 Err(Fatal::Http) => {
@@ -101,8 +94,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             if !requests.is_empty() {
                 // Boxed, so that an idle client does not hold the room for a call.
                 Box::pin(self.run(&requests)).await?;
-                take = (REPLY_BYTES * requests.len() / std::mem::take(&mut self.replied).max(1))
-                    .clamp(1, MOST_TAKEN.min(2 * take));
                 requests.clear();
             } else if fatal.is_none() {
                 poll_fn(|cx| self.poll_idle(cx)).await?;
@@ -160,6 +151,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             if self.connection.unsent() > backlog {
                 self.connection.flush_to(backlog).await?;
             }
+            if self.connection.member.roster.stopping.load(SeqCst) {
+                return Err(Ending::Close);
+            }
             let rest = &commands[done..];
             done += match self.plain(rest) {
                 0 => {
@@ -184,6 +178,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
 
     /// How many of `commands` can share a call. In a cluster, one that can't run goes alone.
     fn plain(&self, commands: &[Command<'_>]) -> usize {
+        let commands = self.window.admit(commands);
         let plain = &commands[..self.state.plain(commands)];
         match (plain.len() > 1).then(|| self.backend.gateway()) {
             Some(Ok(gateway)) if gateway.is_cluster() => {
@@ -199,6 +194,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         let answers = match (backend.gateway(), commands) {
             (Ok(gateway), [lone]) if backend.is_direct(state) => {
                 let answer = connection.during(pin!(gateway.command(lone))).await?;
+                self.window.adjust(commands, std::slice::from_ref(&answer));
                 self.burst_wrote |= may_have_written(lone, &answer);
                 return self.answer(answer).map(|()| 1);
             }
@@ -211,6 +207,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                 answers.unwrap_or_else(|failure| vec![Err(failure)])
             }
         };
+        self.window.adjust(commands, &answers);
         // All are looked at before any is passed on: in a cluster, a later one may have run.
         self.burst_wrote |= commands
             .iter()
@@ -333,7 +330,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             }
             Err(failure) => frame::failure(&failure),
         };
-        self.replied += reply.len();
         if !self.state.is_muted() {
             self.connection.send(reply);
         }

@@ -17,6 +17,7 @@ mod tap;
 mod tracking;
 mod upstream;
 mod watch;
+mod window;
 
 use std::{os::unix::fs::FileTypeExt, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 

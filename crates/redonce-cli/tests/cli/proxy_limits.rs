@@ -85,6 +85,21 @@ async fn unread_replies_count_towards_the_limit_and_the_worst_client_is_dropped(
 }
 
 #[test]
+fn large_values_are_not_fetched_far_ahead_of_a_client_that_does_not_read() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    server.run("SETRANGE large 20000000 x");
+    let mut deaf = proxy.client();
+    deaf.ask("HELLO 2; PING");
+
+    deaf.send(&["GET large"; 16].join("; ")).stream.peek(&mut [0]).unwrap();
+
+    assert_eq!(proxy.client().ask("INCR n"), ":1");
+    assert!(server.calls("get") <= 2, "{} values were fetched", server.calls("get"));
+    assert!((0..16).all(|_| deaf.frame().unwrap().len() == 20_000_014));
+}
+
+#[test]
 fn a_large_pipeline_that_is_written_before_any_reply_is_read_completes() {
     let server = Server::start();
     let proxy = Sidecar::start(&server.url(), PATIENT);
