@@ -179,8 +179,8 @@ impl Backend {
             Step::Once => return self.once(&command.args()[1..]).await,
             Step::Info => self.gateway()?.command(command).await.map(as_standalone),
             Step::Vet => {
-                let error = self.vet(command, state.login()).await;
-                Ok(state.vetted(command, request, error.unwrap_or_default()))
+                let verdict = self.vet(command, state.login()).await;
+                Ok(state.vetted(command, request, verdict))
             }
             Step::Watch(watched) => {
                 let answer = self.watch(command, watched, state.login()).await;

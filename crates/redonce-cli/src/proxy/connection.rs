@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
@@ -52,9 +52,11 @@ pub(super) enum Ending {
 #[derive(Default)]
 struct Output {
     chunks: VecDeque<Bytes>,
-    /// What follows the chunks, from `tail_at` on.
+    /// What follows the chunks.
     tail: Vec<u8>,
-    tail_at: usize,
+    /// How much is sent of the first chunk, or else of the tail. That stays in memory with the rest.
+    sent: usize,
+    /// How much is unsent.
     len: usize,
 }
 
@@ -62,8 +64,7 @@ impl Output {
     fn push(&mut self, frame: Bytes) {
         self.len += frame.len();
         if !self.tail.is_empty() && (frame.len() >= CHUNK || self.tail.len() >= 4 * CHUNK) {
-            let tail = Bytes::from(std::mem::take(&mut self.tail));
-            self.chunks.push_back(tail.slice(std::mem::take(&mut self.tail_at)..));
+            self.chunks.push_back(std::mem::take(&mut self.tail).into());
         }
         match frame.len() {
             CHUNK.. => self.chunks.push_back(frame),
@@ -72,19 +73,17 @@ impl Output {
     }
 
     fn front(&self) -> &[u8] {
-        self.chunks.front().map_or(&self.tail[self.tail_at..], |chunk| chunk)
+        &self.chunks.front().map_or(&self.tail[..], |chunk| chunk)[self.sent..]
     }
 
     fn advance(&mut self, count: usize) {
         self.len -= count;
-        match self.chunks.front_mut() {
-            Some(chunk) if count < chunk.len() => chunk.advance(count),
-            Some(_) => drop(self.chunks.pop_front()),
-            None if self.len > 0 => self.tail_at += count,
-            None => {
+        self.sent += count;
+        if self.front().is_empty() {
+            self.sent = 0;
+            if self.chunks.pop_front().is_none() {
                 self.tail.clear();
                 self.tail.shrink_to(2 * IDLE_BUFFER);
-                self.tail_at = 0;
             }
         }
     }
@@ -172,7 +171,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         // Reading comes first, so that nothing that it finds was sent in answer to this write.
         let arrived = reads && !self.ended && self.poll_read(cx) == Poll::Ready(true);
         let _ = self.poll_flush(cx);
-        let held = self.input_peak + self.output.len + self.held_elsewhere;
+        let held = self.input_peak + self.output.sent + self.output.len + self.held_elsewhere;
         self.member.hold(held.saturating_sub(2 * READ_AHEAD));
         self.obey(cx).map(|()| arrived)
     }

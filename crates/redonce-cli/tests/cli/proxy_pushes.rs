@@ -36,6 +36,42 @@ fn forty_thousand_channels_are_joined_and_left() {
     assert_eq!(server.query::<i64>("PUBLISH c39999 x"), 0);
 }
 
+#[tokio::test]
+async fn the_librarys_subscriber_joins_and_leaves_twenty_thousand_channels() {
+    let server = Server::start();
+    let config = redonce::Config::from_toml(&format!("url = '{}'\n{PATIENT}", server.url()));
+    let mut subscriber = redonce::Client::new(config.unwrap()).unwrap().subscriber();
+    for number in 0..20_000 {
+        subscriber.subscribe(format!("c{number}")).await.unwrap();
+    }
+
+    (0..20_000).for_each(|number| {
+        if number != 7 {
+            subscriber.unsubscribe(format!("c{number}"))
+        }
+    });
+    subscriber.subscribe("last").await.unwrap();
+
+    assert_eq!(server.info("pubsub_channels").unwrap(), "2");
+}
+
+#[test]
+fn a_subscriber_that_is_far_behind_loses_no_message_by_a_ping() {
+    let server = Server::builder().config("client-output-buffer-limit pubsub 0 0 0").start();
+    let limits = "[proxy]\nmax_request_bytes = 1000\nmax_buffered_bytes = 50_000_000";
+    let proxy = Sidecar::start(&server.url(), &format!("{PATIENT}{limits}"));
+    let mut client = proxy.client();
+    client.ask("SUBSCRIBE news");
+    Raw::to(server.addr())
+        .ask(&vec![format!("PUBLISH news {}", "x".repeat(500)); 50_000].join("; "));
+    server.run("PUBLISH news last");
+
+    client.send("PING");
+
+    let frames = read_until(&mut client, "last");
+    assert_eq!(frames.iter().filter(|frame| frame.contains("news")).count(), 50_000);
+}
+
 #[test]
 fn a_subscribe_that_the_acl_forbids_in_part_subscribes_to_nothing() {
     let server = Server::builder().config("user ann on >a resetchannels &open +@all").start();

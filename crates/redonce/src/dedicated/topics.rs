@@ -203,12 +203,13 @@ impl Topics {
 
     /// Returns once the server has seen every change, and all that it had published by then is
     /// ready to be delivered. A connection that fails meanwhile is a gap, as at any other time.
+    /// Behind a long backlog it returns sooner, as waiting would fill the inbox and lose messages.
     pub(crate) async fn catch_up(&mut self) {
         for lane in &mut self.lanes {
             lane.line.ask(&[b"PING"], None);
         }
         poll_fn(|cx| {
-            while !self.is_answered() {
+            while !self.is_answered() && self.inbox.len() < MAX_INBOX / 16 {
                 let _ = ready!(self.poll_step(cx));
             }
             Poll::Ready(())

@@ -434,7 +434,8 @@ impl ClientState {
 
     /// The client's pool can't know that this connection is of no use, so it is closed.
     fn refuse_astray(&mut self) -> Step {
-        self.closing = true;
+        // What is refused may be a MULTI or a WATCH, so repeating the change mends nothing now.
+        (self.standing, self.closing) = (Standing::Astray(None), true);
         Step::Answer(Err(frame::refusal(
             "an earlier command could not set this connection's user, database, protocol or mode: connect again",
         )))
@@ -486,15 +487,20 @@ impl ClientState {
         &mut self,
         command: &Command<'_>,
         request: &Bytes,
-        error: Option<Bytes>,
+        verdict: Result<Option<Bytes>, Failure>,
     ) -> Bytes {
-        match error {
-            Some(error) => {
+        match (verdict, &mut self.multi) {
+            (Ok(Some(error)), _) => {
                 self.spoil();
                 error
             }
-            None if self.multi.is_some() => self.queue(request),
-            None => not_while_subscribed(command),
+            (_, None) => not_while_subscribed(command),
+            // Or each such command of the transaction would wait out the outage in turn.
+            (Err(failure), Some(multi)) if failure.may_pass() => {
+                multi.doom.get_or_insert(Err(failure));
+                self.queue(request)
+            }
+            _ => self.queue(request),
         }
     }
 

@@ -51,7 +51,7 @@ fn play(
         (Step::Answer(answer) | Step::Unwatch(answer), _) => answer,
         (Step::Watch(_), _) => state.watched(command, request, or_denied(OK)),
         (Step::Vet, denial) => {
-            Ok(state.vetted(command, request, denial.map(|_| frame::error("ERR no"))))
+            Ok(state.vetted(command, request, denial.map(frame::denial).transpose()))
         }
         (Step::Exec(transaction), _) => {
             let replies = frame::array(&vec![OK; transaction.requests.len()]);
@@ -101,6 +101,10 @@ fn no_command_runs_in_a_state_other_than_the_one_asked_for() {
         ("select 05; incr n", "-ERR; call in 0"),
         ("!select 5; incr n; select 0", "-NOTEXECUTED; -NOTEXECUTED; -NOTEXECUTED"),
         ("!select 5; select 5; incr n", "-NOTEXECUTED; +OK; call in 5"),
+        (
+            "!select 5; multi; select 5; incr n",
+            "-NOTEXECUTED; -NOTEXECUTED; -NOTEXECUTED; -NOTEXECUTED",
+        ),
         ("!select 0; incr n", "-NOTEXECUTED; call in 0"),
         ("!auth a b; select 1; incr n", "-NOTEXECUTED; -NOTEXECUTED; -NOTEXECUTED"),
         ("?auth a b; incr n", "-ERR; call in 0"),
@@ -125,6 +129,7 @@ fn a_transaction_runs_whole_and_guarded_or_not_at_all() {
         ("multi; incr a; blpop q 0; exec; incr a", "+OK; +QUEUED; +QUEUED; *2; call in 0"),
         ("!multi; incr a; exec; incr a", "+OK; +QUEUED; -NOTEXECUTED; call in 0"),
         ("multi; ?nosuch; incr a; exec", "+OK; -ERR; +QUEUED; -EXECABORT"),
+        ("multi; !json.get k; exec", "+OK; +QUEUED; -NOTEXECUTED"),
         ("multi; json.get k; exec", "+OK; +QUEUED; *1"),
         ("multi; subscribe a; exec", "+OK; -NOTEXECUTED; -EXECABORT"),
         ("multi; multi; watch k; exec", "+OK; -ERR; -ERR; *0"),
