@@ -1,16 +1,11 @@
 //! What one client holds on the way to Redis, and the steps that need it.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{
-        Answer, Delivery, Denial, Failure, Gateway, Login, Subscriptions, Topic, TopicKind,
-    },
+    internal::{Answer, Denial, Failure, Gateway, Login},
 };
 use redonce_core::{
     command::{Class, Command, Flags},
@@ -19,47 +14,15 @@ use redonce_core::{
 
 use super::{
     Listening,
+    feeds::Feeds,
     frame::{self, OK},
+    kinds::{self, is_write},
+    report::{Report, may_have_written},
     roster::Peer,
-    state::{self, Change, ClientState, Step, Transaction},
-    tap::{Heard, Recipe, Tap},
-    tracking::{Invalidation, Options, Tracking},
+    state::{Change, ClientState, Step, Transaction},
     upstream::Access,
     watch::Watcher,
 };
-
-/// What reaches a client unasked.
-pub(super) enum Notice {
-    Push(Bytes),
-    /// Messages or invalidations are being missed.
-    Interrupted,
-    /// The server has taken the user's leave away, and would close the connection too.
-    Ended(Answer),
-}
-
-/// What came of a step.
-#[derive(Default)]
-pub(super) struct Report {
-    /// What goes before the answer. A subscription's confirmations stand in place of one.
-    pub(super) notices: Vec<Notice>,
-    pub(super) answer: Option<Answer>,
-    /// Whether a write ran, or may have.
-    pub(super) wrote: bool,
-}
-
-impl From<Answer> for Report {
-    fn from(answer: Answer) -> Self {
-        Self { answer: Some(answer), ..Self::default() }
-    }
-}
-
-/// The connections on which Redis speaks to one client unasked. Few clients have any.
-#[derive(Default)]
-struct Feeds {
-    subscriptions: Option<Box<Subscriptions>>,
-    monitor: Option<Box<Tap>>,
-    tracking: Option<Box<Tracking>>,
-}
 
 /// A login that the server has accepted.
 struct Admission {
@@ -73,12 +36,13 @@ pub(super) struct Backend {
     peer: Arc<Peer>,
     admission: Option<Box<Admission>>,
     watcher: Option<Box<Watcher>>,
-    feeds: Feeds,
+    pub(super) feeds: Feeds,
 }
 
 impl Backend {
     pub(super) fn new(listening: Arc<Listening>, peer: Arc<Peer>) -> Self {
-        Self { listening, peer, admission: None, watcher: None, feeds: Feeds::default() }
+        let feeds = Feeds::new(listening.proxy.roster.clone(), peer.clone());
+        Self { listening, peer, admission: None, watcher: None, feeds }
     }
 
     /// The way to Redis, once the login is accepted.
@@ -100,7 +64,7 @@ impl Backend {
     pub(super) fn publish(&self, state: &ClientState) {
         let activity = &mut *self.peer.activity.lock();
         activity.profile = state.profile();
-        activity.monitors = self.feeds.monitor.is_some();
+        activity.monitors = self.feeds.monitors();
         activity.tracks = self.feeds.tracking.is_some();
         activity.redirect = self.feeds.tracking.as_ref().and_then(|tracking| tracking.redirect);
     }
@@ -122,12 +86,7 @@ impl Backend {
     async fn adopt(&mut self, admission: Admission, state: &mut ClientState) -> Result<(), Denial> {
         let (gateway, before) = (&admission.gateway, self.admission.as_ref());
         if before.is_none_or(|before| !Arc::ptr_eq(&before.access, &admission.access)) {
-            if let Some(tracking) = &mut self.feeds.tracking {
-                tracking.continue_through(gateway).await?;
-            }
-            if let Some(subscriptions) = &mut self.feeds.subscriptions {
-                subscriptions.continue_through(gateway);
-            }
+            self.feeds.continue_through(gateway).await?;
         }
         state.admitted(gateway.user(), gateway.is_cluster());
         self.admission = Some(admission.into());
@@ -157,10 +116,12 @@ impl Backend {
     ) -> Result<Report, Failure> {
         let answer = match step {
             Step::Answer(answer) => answer,
-            Step::Quit => return Ok(self.pong(OK, state).await),
+            Step::Quit => return Ok(self.feeds.after_messages(OK, state).await),
             Step::Reset => {
-                let report = self.pong(Bytes::from_static(b"+RESET\r\n"), state).await;
-                (self.admission, self.watcher, self.feeds) = (None, None, Feeds::default());
+                let report =
+                    self.feeds.after_messages(Bytes::from_static(b"+RESET\r\n"), state).await;
+                (self.admission, self.watcher) = (None, None);
+                self.feeds.clear();
                 state.reset();
                 return Ok(report);
             }
@@ -191,21 +152,21 @@ impl Backend {
                 answer
             }
             Step::Exec(transaction) => return Ok(self.exec(transaction, state).await),
-            Step::Subscribe(topics) => return self.subscribe(topics, state).await,
-            Step::Unsubscribe(kind, topics) => {
-                return Ok(self.unsubscribe(kind, &topics, state).await);
+            Step::Subscribe(topics) => {
+                return Ok(self.feeds.subscribe(&self.gateway()?.clone(), topics, state).await);
             }
-            Step::Pong(reply) => return Ok(self.pong(reply, state).await),
-            // The server ignores a second MONITOR, and does not answer it either.
-            Step::Monitor if self.feeds.monitor.is_some() => return Ok(Report::default()),
-            Step::Monitor => self.monitor().await.map_or_else(frame::denial, Ok),
-            Step::Tracking => match self.track(command).await {
+            Step::Unsubscribe(kind, topics) => {
+                return Ok(self.feeds.unsubscribe(kind, &topics, state).await);
+            }
+            Step::Pong(reply) => return Ok(self.feeds.after_messages(reply, state).await),
+            Step::Monitor => return Ok(self.feeds.monitor(&self.gateway()?.clone()).await),
+            Step::Tracking => match self.feeds.track(&self.gateway()?.clone(), command).await {
                 Err(Denial::Failed(failure)) if command.spec().class == Class::State => {
                     state.stray(None, failure)
                 }
                 result => result.map_or_else(frame::denial, Ok),
             },
-            Step::Roster => self.about_clients(command, state).await,
+            Step::Roster => self.ask_roster(command, state).await,
         };
         Ok(answer.into())
     }
@@ -242,13 +203,6 @@ impl Backend {
         })
     }
 
-    /// See [`Tracking::catch_up`].
-    pub(super) async fn catch_up(&mut self) {
-        if let Some(tracking) = &mut self.feeds.tracking {
-            tracking.catch_up().await;
-        }
-    }
-
     /// `REDONCE.ONCE id command…`
     async fn once(&mut self, args: &[&[u8]]) -> Result<Report, Failure> {
         let [id, inner @ ..] = args else {
@@ -257,16 +211,17 @@ impl Backend {
         let (command, gateway) = (Command::new(inner.iter().copied()), self.gateway()?);
         if inner.is_empty() {
             return Ok(Ok(frame::wrong_arity("redonce.once")).into());
-        } else if !state::is_plain(&command, gateway.is_cluster()) {
+        } else if !kinds::is_plain(&command, gateway.is_cluster()) {
             let name = frame::quoted(inner[0]);
             return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
         }
         let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
         let answer = gateway.idempotent(id).on_primary().command(&command).await;
-        self.catch_up().await;
+        self.feeds.catch_up().await;
         Ok(Report { wrote: may_have_written(&command, &answer), ..answer.into() })
     }
 
+    /// Asks the server whether it would take `command`. A yes is remembered.
     async fn vet(
         &mut self,
         command: &Command<'_>,
@@ -322,7 +277,7 @@ impl Backend {
     async fn exec(&mut self, transaction: Transaction, state: &mut ClientState) -> Report {
         let all: Vec<_> = transaction.commands().collect();
         let body: Vec<_> =
-            all.iter().filter(|command| !state::is_about_client(command)).cloned().collect();
+            all.iter().filter(|command| !kinds::is_answered_here(command)).cloned().collect();
         let mut answer = self.commit(&body, transaction.watched.as_deref(), state.login()).await;
         self.unwatch().await;
         let ran = answer.as_ref().ok().and_then(resp::elements);
@@ -335,8 +290,8 @@ impl Backend {
             for command in &all {
                 merged.push(match state.about_itself(command) {
                     Some(reply) => reply,
-                    None if state::is_about_client(command) => {
-                        let answer = self.about_clients(command, state).await;
+                    None if kinds::is_answered_here(command) => {
+                        let answer = self.ask_roster(command, state).await;
                         answer.unwrap_or_else(|failure| frame::failure(&failure))
                     }
                     None => replies.next().unwrap_or_default(),
@@ -347,6 +302,7 @@ impl Backend {
         Report { wrote, ..state.executed(&transaction, answer).into() }
     }
 
+    /// Runs a transaction in the best way that it allows: in a batch, it survives a lost reply.
     async fn commit(
         &mut self,
         body: &[Command<'_>],
@@ -386,103 +342,8 @@ impl Backend {
         answer
     }
 
-    async fn subscribe(
-        &mut self,
-        topics: Vec<Topic>,
-        state: &mut ClientState,
-    ) -> Result<Report, Failure> {
-        let mut subscriptions = match self.feeds.subscriptions.take() {
-            Some(subscriptions) => subscriptions,
-            None => self.gateway()?.subscriptions().into(),
-        };
-        let result = subscriptions.subscribe(&topics).await;
-        // Messages on the earlier topics go before the confirmations, and those on the new after.
-        let is_earlier = |delivery: &Delivery| !matches!(delivery, Delivery::Message(topic, _) if !state.has(topic));
-        let earlier = std::iter::from_fn(|| subscriptions.next_if(is_earlier));
-        let mut report = Report {
-            notices: earlier.filter_map(|delivery| notice(delivery, state)).collect(),
-            ..Report::default()
-        };
-        match result {
-            Ok(Ok(())) => report
-                .notices
-                .extend(topics.into_iter().map(|topic| Notice::Push(state.subscribed(topic)))),
-            Ok(Err(error)) => report.answer = Some(Ok(error)),
-            Err(failure) => report.answer = Some(Err(failure)),
-        }
-        self.feeds.subscriptions = state.is_subscribed().then_some(subscriptions);
-        Ok(report)
-    }
-
-    async fn unsubscribe(
-        &mut self,
-        kind: TopicKind,
-        topics: &[Topic],
-        state: &mut ClientState,
-    ) -> Report {
-        let mut notices = self.leave(topics, state).await;
-        let names =
-            topics.iter().map(|(_, name)| Some(name)).chain(topics.is_empty().then_some(None));
-        notices.extend(names.map(|name| Notice::Push(state.unsubscribed(kind, name))));
-        self.feeds.subscriptions.take_if(|_| !state.is_subscribed());
-        Report { notices, ..Report::default() }
-    }
-
-    async fn pong(&mut self, reply: Bytes, state: &ClientState) -> Report {
-        Report { notices: self.leave(&[], state).await, ..Ok(reply).into() }
-    }
-
-    /// Leaves `topics`, and gives the messages that a server would have sent before its reply.
-    async fn leave(&mut self, topics: &[Topic], state: &ClientState) -> Vec<Notice> {
-        let Some(subscriptions) = &mut self.feeds.subscriptions else { return Vec::new() };
-        subscriptions.unsubscribe(topics).await;
-        let arrived = std::iter::from_fn(|| subscriptions.next_if(|_| true));
-        arrived.filter_map(|delivery| notice(delivery, state)).collect()
-    }
-
-    async fn monitor(&mut self) -> Result<Bytes, Denial> {
-        let (gateway, commands) = (self.gateway()?.clone(), vec![vec![b"MONITOR".to_vec()]]);
-        self.feeds.monitor =
-            Some(Tap::open(Recipe { gateway, commands, redirects: false }).await?.into());
-        Ok(OK)
-    }
-
-    async fn track(&mut self, command: &Command<'_>) -> Result<Bytes, Denial> {
-        let (args, gateway) = (command.args(), self.gateway()?.clone());
-        match (command.spec().name, &mut self.feeds.tracking) {
-            ("client|tracking", tracking) if args[2].eq_ignore_ascii_case(b"off") => {
-                *tracking = None
-            }
-            ("client|tracking", tracking) => {
-                let options = match Options::parse(args) {
-                    Ok(options) => options,
-                    Err(error) => return Ok(error),
-                };
-                if options.redirect.is_some_and(|id| self.listening.proxy.roster.find(id).is_none())
-                {
-                    return Ok(frame::error(
-                        "ERR The client ID you want redirect to does not exist",
-                    ));
-                }
-                match tracking {
-                    Some(tracking) => tracking.adjust(options).await?,
-                    None => *tracking = Some(Tracking::start(&gateway, options).await?.into()),
-                }
-            }
-            (_, Some(tracking)) => return Ok(tracking.ask(command).await?),
-            ("client|caching", None) => {
-                return Ok(frame::error(
-                    "ERR CLIENT CACHING can be called only when the client is in tracking mode with OPTIN or OPTOUT mode enabled",
-                ));
-            }
-            // A shared connection does not track either.
-            (_, None) => return Ok(gateway.command(command).await?),
-        }
-        Ok(OK)
-    }
-
     /// The server's ACL decides who may see or end others: it is asked to do the same to nobody.
-    async fn about_clients(&mut self, command: &Command<'_>, state: &ClientState) -> Answer {
+    async fn ask_roster(&mut self, command: &Command<'_>, state: &ClientState) -> Answer {
         let (args, nobody) = (command.args(), self.peer.id.to_string());
         let trial = match &args[1].to_ascii_lowercase()[..] {
             b"info" => None,
@@ -501,100 +362,6 @@ impl Backend {
         self.peer.activity.lock().last_command = command.spec().name;
         self.listening.proxy.roster.answer(&self.peer, args, state.login().resp3)
     }
-
-    /// The next thing that reaches the client unasked.
-    pub(super) fn poll_notice(
-        &mut self,
-        cx: &mut Context<'_>,
-        state: &ClientState,
-    ) -> Poll<Notice> {
-        let Feeds { subscriptions, monitor, tracking } = &mut self.feeds;
-        // Invalidations go first: a flood of messages must not keep a stale copy alive.
-        while let Some(tracking) = tracking
-            && let Poll::Ready(invalidation) = tracking.poll_next(cx)
-        {
-            let (keys, notice) = match invalidation {
-                Invalidation::Keys(keys) => (Some(keys), None),
-                Invalidation::All => (None, None),
-                Invalidation::Interrupted => (None, Some(Notice::Interrupted)),
-                Invalidation::Denied(denial) => (None, Some(Notice::Ended(frame::denial(denial)))),
-            };
-            match tracking.redirect.map(|id| (id, self.listening.proxy.roster.find(id))) {
-                None if keys.is_some() => {
-                    if let Some(push) = invalidation_for(state, keys) {
-                        return Poll::Ready(Notice::Push(push));
-                    }
-                }
-                None => self.peer.post(None),
-                Some((_, Some(target))) => target.post(keys),
-                Some((id, None)) if state.login().resp3 && notice.is_none() => {
-                    let words = [frame::bulk(b"tracking-redir-broken"), frame::integer(id)];
-                    return Poll::Ready(Notice::Push(frame::push(&words, true)));
-                }
-                Some(_) => {}
-            }
-            if let Some(notice) = notice {
-                return Poll::Ready(notice);
-            }
-        }
-        while let Some(keys) = self.peer.take_mail() {
-            if let Some(push) = invalidation_for(state, keys) {
-                return Poll::Ready(Notice::Push(push));
-            }
-        }
-        while let Some(subscriptions) = subscriptions
-            && let Poll::Ready(delivery) = subscriptions.poll_next(cx)
-        {
-            match delivery.map(|delivery| notice(delivery, state)) {
-                Ok(None) => {}
-                Ok(Some(notice)) => return Poll::Ready(notice),
-                Err(failure) => return Poll::Ready(Notice::Ended(Err(failure))),
-            }
-        }
-        while let Some(monitor) = monitor
-            && let Poll::Ready(heard) = monitor.poll_next(cx)
-        {
-            return Poll::Ready(match heard {
-                Heard::Push(line) => Notice::Push(line),
-                Heard::Lost => Notice::Interrupted,
-                Heard::Renewed => continue,
-                Heard::Denied(denial) => Notice::Ended(frame::denial(denial)),
-            });
-        }
-        Poll::Pending
-    }
-}
-
-fn notice(delivery: Delivery, state: &ClientState) -> Option<Notice> {
-    match delivery {
-        Delivery::Message(topic, _) if !state.has(&topic) => None,
-        Delivery::Message(_, message) => {
-            // The client may have changed its protocol since it subscribed.
-            let kind: &[u8] = if state.login().resp3 { b">" } else { b"*" };
-            Some(Notice::Push(match message.starts_with(kind) {
-                true => message,
-                false => [kind, &message[1..]].concat().into(),
-            }))
-        }
-        Delivery::Interrupted => Some(Notice::Interrupted),
-        Delivery::Gap => {
-            metrics::counter!("redonce.proxy.gaps").increment(1);
-            None
-        }
-        Delivery::Refused(error) => Some(Notice::Ended(Ok(error))),
-    }
-}
-
-/// How a client in `state` is told that `keys`, or all, have changed. In RESP2 only a subscriber is.
-fn invalidation_for(state: &ClientState, keys: Option<Bytes>) -> Option<Bytes> {
-    let resp3 = state.login().resp3;
-    let keys = keys.unwrap_or(frame::nil(resp3));
-    match resp3 {
-        true => Some(frame::push(&[frame::bulk(b"invalidate"), keys], true)),
-        false => state.is_subscribed().then(|| {
-            frame::array(&[frame::bulk(b"message"), frame::bulk(b"__redis__:invalidate"), keys])
-        }),
-    }
 }
 
 /// A watch holds on one node only, so its transaction must stay in the slot of the watched keys.
@@ -608,16 +375,6 @@ fn check_one_slot(
     }
     let watch = watched.map(|key| Command::new([b"WATCH", key]));
     gateway.check_one_slot(&[watch.as_slice(), commands].concat())
-}
-
-fn is_write(command: &Command<'_>) -> bool {
-    !matches!(command.class(), Class::Read | Class::State)
-}
-
-/// Whether `command` has changed data, or may have.
-pub(super) fn may_have_written(command: &Command<'_>, answer: &Answer) -> bool {
-    is_write(command)
-        && answer.as_ref().err().is_none_or(|failure| failure.outcome == Outcome::Unknown)
 }
 
 /// `INFO` as one plain server would give it, so that no client starts looking for other nodes.

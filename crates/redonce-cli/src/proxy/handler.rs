@@ -20,9 +20,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
     Listening, admin,
-    backend::{Backend, Notice, Report, may_have_written},
+    backend::Backend,
     connection::{Connection, Ending},
     frame,
+    report::{Notice, Report, may_have_written},
     request::Fatal,
     settings::OnFailure,
     state::{ClientState, Step},
@@ -133,7 +134,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         let most = (self.connection.unsent() + NOTICE_BYTES).min(self.connection.backlog_limit());
         let mut any = false;
         while self.connection.unsent() < most
-            && let Poll::Ready(notice) = self.backend.poll_notice(cx, &self.state)
+            && let Poll::Ready(notice) = self.backend.feeds.poll_notice(cx, &self.state)
         {
             self.notify(notice)?;
             any = true;
@@ -302,7 +303,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             answer => {
                 let popped = !answer.as_ref().is_ok_and(|reply| frame::is_nil(reply));
                 if !self.backend.is_direct(&self.state) {
-                    self.connection.during(pin!(self.backend.catch_up())).await?;
+                    self.connection.during(pin!(self.backend.feeds.catch_up())).await?;
                 }
                 Ok(Report { wrote: popped && may_have_written(command, &answer), ..answer.into() })
             }

@@ -7,8 +7,11 @@
 mod admin;
 mod backend;
 mod connection;
+mod feeds;
 mod frame;
 mod handler;
+mod kinds;
+mod report;
 mod request;
 mod roster;
 mod settings;

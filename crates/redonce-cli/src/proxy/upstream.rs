@@ -19,6 +19,7 @@ use super::frame;
 
 /// The most command names that one login remembers. A server has a few hundred.
 const MAX_KNOWN: usize = 1024;
+const LONGEST_KNOWN: usize = 64;
 /// So that a crowd of clients that log in together does not become a crowd of connections.
 const MAX_VERIFYING: usize = 32;
 /// How long the server's verdict on a login that no `AUTH` has just made is reused.
@@ -40,7 +41,8 @@ impl Access {
 
     pub(super) fn learn(&self, command: Vec<u8>) {
         let mut known = self.known.lock();
-        if known.len() < MAX_KNOWN {
+        // Redis 6 takes any word for a subcommand until it runs.
+        if known.len() < MAX_KNOWN && command.len() <= LONGEST_KNOWN {
             known.insert(command);
         }
     }

@@ -132,6 +132,32 @@ fn a_clusters_keyspace_notifications_come_from_every_primary_and_its_messages_on
 }
 
 #[tokio::test]
+async fn a_clusters_keyspace_notifications_follow_a_planned_failover() {
+    let cluster = Cluster::start_with(Server::builder().config("notify-keyspace-events E$"), 3, 1);
+    let proxy = Sidecar::start(&cluster.url(), PATIENT);
+    let [mut writer, mut subscriber] = [(); 2].map(|()| proxy.client());
+    subscriber.ask("SUBSCRIBE __keyevent@0__:set");
+    let old = cluster.server_of("k");
+    let subscribers = |server: &Server| server.info("pubsub_channels").unwrap();
+
+    for replica in &cluster.members()[3..] {
+        replica.server.run("CLUSTER FAILOVER");
+    }
+    eventually("it has left the old primaries for the new", || {
+        (0..30).for_each(|number| _ = writer.ask(&format!("GET k{number}")));
+        subscribers(old) == "0"
+            && cluster.members()[3..].iter().all(|new| subscribers(&new.server) == "1")
+    })
+    .await;
+
+    assert_eq!(writer.ask("SET k 1"), "+OK");
+    assert_eq!(
+        [subscriber.read(), subscriber.ask("PING")],
+        ["*3 $7 message $18 __keyevent@0__:set $1 k", "*2 $4 pong $0"]
+    );
+}
+
+#[tokio::test]
 async fn monitor_shows_commands_and_outlives_a_lost_connection() {
     let server = Server::start();
     let relay = Relay::to(&server).await;

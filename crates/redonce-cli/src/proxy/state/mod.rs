@@ -17,9 +17,12 @@ use redonce::{
     Outcome,
     internal::{Answer, Denial, Failure, Login, Topic, TopicKind},
 };
-use redonce_core::command::{Class, Command, Flags};
+use redonce_core::command::{Class, Command};
 
-use super::frame::{self, OK};
+use super::{
+    frame::{self, OK},
+    kinds::{is_about_roster, is_about_tracking, is_doubtful, is_once, is_plain},
+};
 
 const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
 const NO_CLUSTER: &str = "ERR This instance has cluster support disabled";
@@ -292,7 +295,7 @@ impl ClientState {
             ))),
             "monitor" => Step::Monitor,
             _ if is_about_tracking(command) => Step::Tracking,
-            _ if is_about_clients(command) => Step::Roster,
+            _ if is_about_roster(command) => Step::Roster,
             _ if is_once(command) => Step::Once,
             name if command.spec().class == Class::State => Step::Answer(Err(unavailable(
                 name,
@@ -651,51 +654,4 @@ fn not_while_subscribed(command: &Command<'_>) -> Bytes {
     frame::error(format_args!(
         "ERR Can't execute '{name}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context"
     ))
-}
-
-/// Whether `command` needs nothing but a call, which its neighbours may share.
-pub(super) fn is_plain(command: &Command<'_>, cluster: bool) -> bool {
-    let spec = command.spec();
-    let special = match spec.class {
-        Class::State => true,
-        Class::Write => is_once(command),
-        Class::Script => false,
-        Class::Read if !spec.has(Flags::NO_LUA) => false,
-        Class::Read | Class::Bare => {
-            spec.name == "unwatch"
-                || is_about_client(command)
-                || is_about_tracking(command)
-                || (cluster && (spec.name == "info" || spec.name.starts_with("cluster")))
-        }
-    };
-    !special && command.blocks_for().is_none()
-}
-
-/// Whether only the server can say if it has such a command.
-fn is_doubtful(command: &Command<'_>) -> bool {
-    !command.arity_holds()
-        || (command.spec().has(Flags::UNLISTED.or(Flags::CONTAINER)) && !is_about_clients(command))
-}
-
-fn is_once(command: &Command<'_>) -> bool {
-    command.spec().has(Flags::UNLISTED) && command.args()[0].eq_ignore_ascii_case(b"redonce.once")
-}
-
-fn is_client(command: &Command<'_>, subcommands: &[&str]) -> bool {
-    command.spec().name.starts_with("client")
-        && command.arity_holds()
-        && subcommands.iter().any(|name| command.args()[1].eq_ignore_ascii_case(name.as_bytes()))
-}
-
-/// Whether the proxy has the answer, and the server does not.
-pub(super) fn is_about_client(command: &Command<'_>) -> bool {
-    is_client(command, &["id", "getname", "setname", "setinfo"]) || is_about_clients(command)
-}
-
-fn is_about_clients(command: &Command<'_>) -> bool {
-    is_client(command, &["info", "list", "kill", "unblock"])
-}
-
-fn is_about_tracking(command: &Command<'_>) -> bool {
-    is_client(command, &["tracking", "caching", "getredir", "trackinginfo"])
 }

@@ -1,0 +1,263 @@
+//! The connections on which Redis speaks to one client unasked. Few clients have any.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use redonce::internal::{Delivery, Denial, Gateway, Subscriptions, Topic, TopicKind};
+use redonce_core::command::Command;
+
+use super::{
+    frame::{self, OK},
+    report::{Notice, Report},
+    roster::{Peer, Roster},
+    state::ClientState,
+    tap::{Heard, Recipe, Tap},
+    tracking::{Invalidation, Options, Tracking},
+};
+
+pub(super) struct Feeds {
+    roster: Arc<Roster>,
+    peer: Arc<Peer>,
+    subscriptions: Option<Box<Subscriptions>>,
+    monitor: Option<Box<Tap>>,
+    pub(super) tracking: Option<Box<Tracking>>,
+}
+
+impl Feeds {
+    pub(super) fn new(roster: Arc<Roster>, peer: Arc<Peer>) -> Self {
+        Self { roster, peer, subscriptions: None, monitor: None, tracking: None }
+    }
+
+    pub(super) fn clear(&mut self) {
+        (self.subscriptions, self.monitor, self.tracking) = (None, None, None);
+    }
+
+    pub(super) fn monitors(&self) -> bool {
+        self.monitor.is_some()
+    }
+
+    /// Follows the client to another login. Nothing changes if that fails.
+    pub(super) async fn continue_through(&mut self, gateway: &Gateway) -> Result<(), Denial> {
+        if let Some(tracking) = &mut self.tracking {
+            tracking.continue_through(gateway).await?;
+        }
+        if let Some(subscriptions) = &mut self.subscriptions {
+            subscriptions.continue_through(gateway);
+        }
+        Ok(())
+    }
+
+    /// See [`Tracking::catch_up`].
+    pub(super) async fn catch_up(&mut self) {
+        if let Some(tracking) = &mut self.tracking {
+            tracking.catch_up().await;
+        }
+    }
+
+    pub(super) async fn subscribe(
+        &mut self,
+        gateway: &Gateway,
+        topics: Vec<Topic>,
+        state: &mut ClientState,
+    ) -> Report {
+        let mut subscriptions = match self.subscriptions.take() {
+            Some(subscriptions) => subscriptions,
+            None => gateway.subscriptions().into(),
+        };
+        let result = subscriptions.subscribe(&topics).await;
+        // Messages on the earlier topics go before the confirmations, and those on the new after.
+        let is_earlier = |delivery: &Delivery| match delivery {
+            Delivery::Message(topic, _) => state.has(topic),
+            _ => true,
+        };
+        let earlier = std::iter::from_fn(|| subscriptions.next_if(is_earlier));
+        let mut report = Report {
+            notices: earlier.filter_map(|delivery| notice(delivery, state)).collect(),
+            ..Report::default()
+        };
+        match result {
+            Ok(Ok(())) => report
+                .notices
+                .extend(topics.into_iter().map(|topic| Notice::Push(state.subscribed(topic)))),
+            Ok(Err(error)) => report.answer = Some(Ok(error)),
+            Err(failure) => report.answer = Some(Err(failure)),
+        }
+        self.subscriptions = state.is_subscribed().then_some(subscriptions);
+        report
+    }
+
+    pub(super) async fn unsubscribe(
+        &mut self,
+        kind: TopicKind,
+        topics: &[Topic],
+        state: &mut ClientState,
+    ) -> Report {
+        let mut notices = self.leave(topics, state).await;
+        let names =
+            topics.iter().map(|(_, name)| Some(name)).chain(topics.is_empty().then_some(None));
+        notices.extend(names.map(|name| Notice::Push(state.unsubscribed(kind, name))));
+        self.subscriptions.take_if(|_| !state.is_subscribed());
+        Report { notices, ..Report::default() }
+    }
+
+    /// `reply`, behind the messages that were published before it.
+    pub(super) async fn after_messages(&mut self, reply: Bytes, state: &ClientState) -> Report {
+        Report { notices: self.leave(&[], state).await, ..Ok(reply).into() }
+    }
+
+    /// Leaves `topics`, and gives the messages that a server would have sent before its reply.
+    async fn leave(&mut self, topics: &[Topic], state: &ClientState) -> Vec<Notice> {
+        let Some(subscriptions) = &mut self.subscriptions else { return Vec::new() };
+        subscriptions.unsubscribe(topics).await;
+        let arrived = std::iter::from_fn(|| subscriptions.next_if(|_| true));
+        arrived.filter_map(|delivery| notice(delivery, state)).collect()
+    }
+
+    pub(super) async fn monitor(&mut self, gateway: &Gateway) -> Report {
+        // The server ignores a second MONITOR, and does not answer it either.
+        if self.monitor.is_some() {
+            return Report::default();
+        }
+        let commands = vec![vec![b"MONITOR".to_vec()]];
+        match Tap::open(Recipe { gateway: gateway.clone(), commands, redirects: false }).await {
+            Ok(tap) => self.monitor = Some(tap.into()),
+            Err(denial) => return frame::denial(denial).into(),
+        }
+        Ok(OK).into()
+    }
+
+    /// `CLIENT TRACKING` and its kin.
+    pub(super) async fn track(
+        &mut self,
+        gateway: &Gateway,
+        command: &Command<'_>,
+    ) -> Result<Bytes, Denial> {
+        let args = command.args();
+        match (command.spec().name, &mut self.tracking) {
+            ("client|tracking", tracking) if args[2].eq_ignore_ascii_case(b"off") => {
+                *tracking = None
+            }
+            ("client|tracking", tracking) => {
+                let options = match Options::parse(args) {
+                    Ok(options) => options,
+                    Err(error) => return Ok(error),
+                };
+                if options.redirect.is_some_and(|id| self.roster.find(id).is_none()) {
+                    return Ok(frame::error(
+                        "ERR The client ID you want redirect to does not exist",
+                    ));
+                }
+                match tracking {
+                    Some(tracking) => tracking.adjust(options).await?,
+                    None => *tracking = Some(Tracking::start(gateway, options).await?.into()),
+                }
+            }
+            (_, Some(tracking)) => return Ok(tracking.ask(command).await?),
+            ("client|caching", None) => {
+                return Ok(frame::error(
+                    "ERR CLIENT CACHING can be called only when the client is in tracking mode with OPTIN or OPTOUT mode enabled",
+                ));
+            }
+            // A shared connection does not track either.
+            (_, None) => return Ok(gateway.command(command).await?),
+        }
+        Ok(OK)
+    }
+
+    /// The next thing that reaches the client unasked.
+    pub(super) fn poll_notice(
+        &mut self,
+        cx: &mut Context<'_>,
+        state: &ClientState,
+    ) -> Poll<Notice> {
+        let Self { roster, peer, subscriptions, monitor, tracking } = self;
+        // Invalidations go first: a flood of messages must not keep a stale copy alive.
+        while let Some(tracking) = tracking
+            && let Poll::Ready(invalidation) = tracking.poll_next(cx)
+        {
+            let (keys, notice) = match invalidation {
+                Invalidation::Keys(keys) => (Some(keys), None),
+                Invalidation::All => (None, None),
+                Invalidation::Interrupted => (None, Some(Notice::Interrupted)),
+                Invalidation::Denied(denial) => (None, Some(Notice::Ended(frame::denial(denial)))),
+            };
+            match tracking.redirect.map(|id| (id, roster.find(id))) {
+                None if keys.is_some() => {
+                    if let Some(push) = invalidation_for(state, keys) {
+                        return Poll::Ready(Notice::Push(push));
+                    }
+                }
+                None => peer.post(None),
+                Some((_, Some(target))) => target.post(keys),
+                Some((id, None)) if state.login().resp3 && notice.is_none() => {
+                    let words = [frame::bulk(b"tracking-redir-broken"), frame::integer(id)];
+                    return Poll::Ready(Notice::Push(frame::push(&words, true)));
+                }
+                Some(_) => {}
+            }
+            if let Some(notice) = notice {
+                return Poll::Ready(notice);
+            }
+        }
+        while let Some(keys) = peer.take_mail() {
+            if let Some(push) = invalidation_for(state, keys) {
+                return Poll::Ready(Notice::Push(push));
+            }
+        }
+        while let Some(subscriptions) = subscriptions
+            && let Poll::Ready(delivery) = subscriptions.poll_next(cx)
+        {
+            match delivery.map(|delivery| notice(delivery, state)) {
+                Ok(None) => {}
+                Ok(Some(notice)) => return Poll::Ready(notice),
+                Err(failure) => return Poll::Ready(Notice::Ended(Err(failure))),
+            }
+        }
+        while let Some(monitor) = monitor
+            && let Poll::Ready(heard) = monitor.poll_next(cx)
+        {
+            return Poll::Ready(match heard {
+                Heard::Push(line) => Notice::Push(line),
+                Heard::Lost => Notice::Interrupted,
+                Heard::Renewed => continue,
+                Heard::Denied(denial) => Notice::Ended(frame::denial(denial)),
+            });
+        }
+        Poll::Pending
+    }
+}
+
+fn notice(delivery: Delivery, state: &ClientState) -> Option<Notice> {
+    match delivery {
+        Delivery::Message(topic, _) if !state.has(&topic) => None,
+        Delivery::Message(_, message) => {
+            // The client may have changed its protocol since it subscribed.
+            let kind: &[u8] = if state.login().resp3 { b">" } else { b"*" };
+            Some(Notice::Push(match message.starts_with(kind) {
+                true => message,
+                false => [kind, &message[1..]].concat().into(),
+            }))
+        }
+        Delivery::Interrupted => Some(Notice::Interrupted),
+        Delivery::Gap => {
+            metrics::counter!("redonce.proxy.gaps").increment(1);
+            None
+        }
+        Delivery::Refused(error) => Some(Notice::Ended(Ok(error))),
+    }
+}
+
+/// How a client in `state` is told that `keys`, or all, have changed. In RESP2 only a subscriber is.
+fn invalidation_for(state: &ClientState, keys: Option<Bytes>) -> Option<Bytes> {
+    let resp3 = state.login().resp3;
+    let keys = keys.unwrap_or(frame::nil(resp3));
+    match resp3 {
+        true => Some(frame::push(&[frame::bulk(b"invalidate"), keys], true)),
+        false => state.is_subscribed().then(|| {
+            frame::array(&[frame::bulk(b"message"), frame::bulk(b"__redis__:invalidate"), keys])
+        }),
+    }
+}

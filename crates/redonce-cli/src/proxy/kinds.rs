@@ -1,0 +1,54 @@
+//! The kinds of command that the proxy tells apart, beyond their class.
+
+use redonce_core::command::{Class, Command, Flags};
+
+/// Whether `command` needs nothing but a call, which its neighbours may share.
+pub(super) fn is_plain(command: &Command<'_>, cluster: bool) -> bool {
+    let spec = command.spec();
+    let special = match spec.class {
+        Class::State => true,
+        Class::Write => is_once(command),
+        Class::Script => false,
+        Class::Read if !spec.has(Flags::NO_LUA) => false,
+        Class::Read | Class::Bare => {
+            spec.name == "unwatch"
+                || is_answered_here(command)
+                || is_about_tracking(command)
+                || (cluster && (spec.name == "info" || spec.name.starts_with("cluster")))
+        }
+    };
+    !special && command.blocks_for().is_none()
+}
+
+/// Whether only the server can say if it has such a command.
+pub(super) fn is_doubtful(command: &Command<'_>) -> bool {
+    !command.arity_holds()
+        || (command.spec().has(Flags::UNLISTED.or(Flags::CONTAINER)) && !is_about_roster(command))
+}
+
+pub(super) fn is_once(command: &Command<'_>) -> bool {
+    command.spec().has(Flags::UNLISTED) && command.args()[0].eq_ignore_ascii_case(b"redonce.once")
+}
+
+fn is_client(command: &Command<'_>, subcommands: &[&str]) -> bool {
+    command.spec().name.starts_with("client")
+        && command.arity_holds()
+        && subcommands.iter().any(|name| command.args()[1].eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// Whether the proxy has the answer, and the server does not.
+pub(super) fn is_answered_here(command: &Command<'_>) -> bool {
+    is_client(command, &["id", "getname", "setname", "setinfo"]) || is_about_roster(command)
+}
+
+pub(super) fn is_about_roster(command: &Command<'_>) -> bool {
+    is_client(command, &["info", "list", "kill", "unblock"])
+}
+
+pub(super) fn is_about_tracking(command: &Command<'_>) -> bool {
+    is_client(command, &["tracking", "caching", "getredir", "trackinginfo"])
+}
+
+pub(super) fn is_write(command: &Command<'_>) -> bool {
+    !matches!(command.class(), Class::Read | Class::State)
+}
