@@ -239,6 +239,18 @@ impl Circuit {
         self.counts = [0; 3];
     }
 
+    /// Whether it is open, with its cooldown still running.
+    pub fn is_cooling(&self, now: Instant) -> bool {
+        matches!(self.phase, Phase::Open { since, cooldown } if now.saturating_duration_since(since) < cooldown)
+    }
+
+    /// Lets probes pass from now on, as when there is a sign that the other side is back.
+    pub fn end_cooldown(&mut self) {
+        if let Phase::Open { cooldown, .. } = &mut self.phase {
+            *cooldown = Duration::ZERO;
+        }
+    }
+
     fn open(&mut self, now: Instant) {
         self.openings += 1;
         let cooldown = self.cooldowns.next().unwrap_or_default();

@@ -11,6 +11,14 @@ pub mod choice;
 #[doc(hidden)]
 pub mod command;
 #[doc(hidden)]
+pub mod judge;
+#[doc(hidden)]
 pub mod ledger;
 #[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
 pub mod resp;
+#[doc(hidden)]
+pub mod session;
+#[doc(hidden)]
+pub mod unanswered;

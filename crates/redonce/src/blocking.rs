@@ -5,7 +5,12 @@ use std::{sync::Arc, time::Duration};
 use redis::{ConnectionLike, RedisResult, Value};
 use tokio::runtime::Handle;
 
-use crate::{Config, ConfigError, Deduction, Stats, pool::Thread};
+use crate::{
+    config::{Config, ConfigError},
+    env::Thread,
+    observe::Stats,
+    stock::Deduction,
+};
 
 /// A blocking [`Client`](crate::Client), for `redis::Commands`. Clones share its connections and
 /// the one thread that runs them, so the writes of many threads share batches.
@@ -19,7 +24,7 @@ use crate::{Config, ConfigError, Deduction, Stats, pool::Thread};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Client {
-    inner: crate::Client,
+    inner: crate::client::Client,
     thread: Arc<Thread>,
 }
 
@@ -44,7 +49,7 @@ impl Client {
     /// A client that connects at its first call.
     pub fn new(config: Config) -> RedisResult<Self> {
         let thread = Thread::start().map_err(|error| ConfigError::no_thread(&error))?;
-        Ok(Self { inner: crate::Client::new(config)?, thread: Arc::new(thread) })
+        Ok(Self { inner: crate::client::Client::new(config)?, thread: Arc::new(thread) })
     }
 
     /// See [`Client::pool`](crate::Client::pool).

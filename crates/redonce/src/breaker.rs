@@ -7,9 +7,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use redonce_core::breaker::{Admission, Circuit};
+use redonce_core::breaker::{Admission, BreakerPolicy, BreakerState, Circuit};
 
-use crate::{BreakerPolicy, BreakerState, clock};
+use crate::clock;
 
 /// Fails fast while something is down. A client has one for each pool and node; this is the same
 /// breaker, for anything else that you call.
@@ -67,6 +67,14 @@ impl Breaker {
     /// Counts a failure that belongs to no one call, such as a reset.
     pub(crate) fn failure(&self) {
         self.update(|circuit| circuit.failure(clock::now()));
+    }
+
+    pub(crate) fn is_cooling(&self) -> bool {
+        self.circuit.lock().is_cooling(clock::now())
+    }
+
+    pub(crate) fn end_cooldown(&self) {
+        self.update(Circuit::end_cooldown);
     }
 
     pub(crate) fn close(&self) {

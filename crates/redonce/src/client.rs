@@ -9,15 +9,15 @@ use redonce_core::{command::Command, resp};
 use tokio::sync::broadcast;
 
 use crate::{
-    Config, ConfigError, Event, Events, PoolSettings, Stats, adapter,
     call::{Call, Options},
     clock,
-    config::DEFAULT_POOL,
-    error::Failure,
+    config::{Config, ConfigError, DEFAULT_POOL, PoolSettings},
+    error::CallError,
     net::Connector,
-    observe::Observer,
+    observe::{Event, Events, Observer, Stats},
     pool::Pool,
     scripts::Scripts,
+    value::server_error,
 };
 
 const EVENT_BACKLOG: usize = 1024;
@@ -51,8 +51,9 @@ pub struct Client {
 pub(crate) struct Shared {
     pools: BTreeMap<String, Arc<Pool>>,
     events: broadcast::Sender<Event>,
+    /// The registry of its caches, which only the cache knows the type of.
     #[cfg(feature = "cache")]
-    pub(crate) caches: crate::cache::Registry,
+    pub(crate) caches: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
 impl Client {
@@ -97,23 +98,23 @@ impl Client {
         Self { options: Options::of(&pool.env.settings), pool, shared }
     }
 
-    /// A handle on a named pool, with that pool's timeouts and retries.
+    /// A handle on a named pool, with that pool's timeouts and retries, but for those that were
+    /// set on this handle.
     pub fn pool(&self, name: &str) -> RedisResult<Self> {
         let Some(pool) = self.shared.pools.get(name) else {
             let known = self.config().pool_names().collect::<Vec<_>>().join(", ");
             let remedy = format!("there is no such pool: configure it, or use one of: {known}");
             return Err(ConfigError::new(format!("pools.{name}"), remedy).into());
         };
-        let mut client = Self::on(pool.clone(), self.shared.clone());
-        client.options.idempotency_key.clone_from(&self.options.idempotency_key);
-        Ok(client)
+        let options = self.options.over(&pool.env.settings);
+        Ok(Self { pool: pool.clone(), shared: self.shared.clone(), options })
     }
 
     /// A handle whose write runs once for `key`, across processes and restarts. A repeat gets the
     /// first reply, for as long as `idempotency_ttl`.
     ///
     /// A key stands for one call: a command, a script or a pipeline, which then runs atomically.
-    /// Other arguments under the same key are refused. Reads are not recorded. In a cluster, a key
+    /// Other arguments under the same key are refused, and so is an empty key. Reads are not recorded. In a cluster, a key
     /// is scoped to the slot of the call's Redis keys.
     #[must_use]
     pub fn idempotent(&self, key: impl AsRef<str>) -> Self {
@@ -124,24 +125,20 @@ impl Client {
     /// three times the timeout.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        self.with(|options| {
-            options.timeout = timeout;
-            if timeout >= options.deadline {
-                options.deadline = timeout.saturating_mul(3);
-            }
-        })
+        self.with(|options| options.set_timeout(timeout))
     }
 
-    /// A handle with another deadline.
+    /// A handle with another deadline. A command timeout that would not fit into it is lowered to
+    /// half of it.
     #[must_use]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
-        self.with(|options| options.deadline = deadline)
+        self.with(|options| options.set_deadline(deadline))
     }
 
     /// A handle with another limit on retries.
     #[must_use]
     pub fn with_max_retries(&self, retries: u32) -> Self {
-        self.with(|options| options.max_retries = retries)
+        self.with(|options| options.set_max_retries(retries))
     }
 
     pub(crate) fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
@@ -173,14 +170,14 @@ impl Client {
                 node.shelf
                     .top_up()
                     .await
-                    .map_err(|fault| Failure::new(fault, 1, node.site.name()))?;
+                    .map_err(|reason| CallError::new(reason, 1, node.site.name()))?;
             }
             RedisResult::Ok(())
         };
         try_join_all(self.shared.pools.values().map(warm).collect::<Vec<_>>()).await.map(drop)
     }
 
-    /// Refuses new calls in every pool, lets the running ones end, deletes the ledgers and closes
+    /// Refuses new calls in every pool, ends blocking commands, lets the other running ones end, deletes the ledgers and closes
     /// the connections. It returns whether all that was done within `timeout`. Calls that are left
     /// then fail, each with its true outcome.
     pub async fn shutdown(&self, timeout: Duration) -> bool {
@@ -199,9 +196,9 @@ impl Client {
 
     /// Runs one of redonce's own commands. An error reply is an error here.
     pub(crate) async fn run(&self, args: &[&[u8]]) -> RedisResult<Bytes> {
-        let reply = self.call().command(|| Command::new(args.iter().copied())).await?;
+        let reply = self.call().command(&Command::new(args.iter().copied())).await?;
         match resp::error_text(&reply) {
-            Some(_) => Err(adapter::server_error(&reply)),
+            Some(_) => Err(server_error(&reply)),
             None => Ok(reply),
         }
     }

@@ -3,6 +3,7 @@
 use std::{error::Error, fmt, io, sync::Arc};
 
 use redis::{ErrorKind, RedisError};
+use redonce_core::unanswered::{self, Symptom};
 
 const UNKNOWN: &str = "UNKNOWN";
 const NOT_EXECUTED: &str = "not executed";
@@ -114,14 +115,14 @@ impl fmt::Display for Cause {
     }
 }
 
-/// One thing that went wrong.
+/// One thing that went wrong: a cause, with its detail.
 #[derive(Clone, Debug)]
-pub(crate) struct Fault {
+pub(crate) struct Reason {
     pub(crate) cause: Cause,
     pub(crate) detail: Option<Arc<str>>,
 }
 
-impl Fault {
+impl Reason {
     pub(crate) fn new(cause: Cause, detail: impl fmt::Display) -> Self {
         Self { cause, detail: Some(detail.to_string().into()) }
     }
@@ -131,13 +132,35 @@ impl Fault {
     }
 }
 
-impl From<Cause> for Fault {
+impl From<Cause> for Reason {
     fn from(cause: Cause) -> Self {
         Self { cause, detail: None }
     }
 }
 
-impl fmt::Display for Fault {
+impl From<Symptom> for Reason {
+    fn from(symptom: Symptom) -> Self {
+        match symptom {
+            Symptom::Silence => Cause::CommandTimeout.into(),
+            Symptom::Deadline => Cause::Deadline.into(),
+            Symptom::Garbled(text) => Self::new(Cause::ConnectionLost, text),
+            Symptom::Unavailable(text) => Self::new(Cause::Unavailable, text),
+            Symptom::HalfDone(text) => Self::refused(text),
+            Symptom::ReplyNotKept => Self::new(
+                Cause::ReceiptLost,
+                "it ran, but its reply was not kept, as with one over `max_receipt_bytes`",
+            ),
+            Symptom::LedgerGone => {
+                Self::new(Cause::ReceiptLost, "its ledger is gone from the server")
+            }
+        }
+    }
+}
+
+/// An attempt that ended without its reply.
+pub(crate) type Unanswered = Box<unanswered::Unanswered<Reason>>;
+
+impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cause)?;
         self.detail.iter().try_for_each(|detail| write!(f, ": {detail}"))
@@ -146,24 +169,24 @@ impl fmt::Display for Fault {
 
 /// A call that ended without all of its replies.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct CallError {
     /// Whether a write of the call ran, or may have.
     pub(crate) unknown: bool,
-    pub(crate) last: Fault,
-    pub(crate) first: Option<Fault>,
+    pub(crate) last: Reason,
+    pub(crate) first: Option<Reason>,
     pub(crate) attempts: u32,
     pub(crate) node: String,
     pub(crate) out_of_budget: bool,
 }
 
-impl Failure {
-    pub(crate) fn new(fault: impl Into<Fault>, attempts: u32, node: impl fmt::Display) -> Self {
-        let (last, node) = (fault.into(), node.to_string());
+impl CallError {
+    pub(crate) fn new(reason: impl Into<Reason>, attempts: u32, node: impl fmt::Display) -> Self {
+        let (last, node) = (reason.into(), node.to_string());
         Self { unknown: false, last, first: None, attempts, node, out_of_budget: false }
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { last, attempts, node, .. } = self;
         let first = self.first.as_ref().unwrap_or(last);
@@ -178,11 +201,11 @@ impl fmt::Display for Failure {
     }
 }
 
-impl From<Failure> for RedisError {
-    fn from(failure: Failure) -> Self {
-        let (cause, text) = (failure.last.cause, failure.to_string());
+impl From<CallError> for RedisError {
+    fn from(error: CallError) -> Self {
+        let (cause, text) = (error.last.cause, error.to_string());
         match cause.io_kind() {
-            _ if failure.unknown => unknown(text),
+            _ if error.unknown => unknown(text),
             Some(kind) => io::Error::new(kind, Report { cause, text }).into(),
             None if cause == Cause::Authentication => {
                 refusal(ErrorKind::AuthenticationFailed, text)
@@ -192,9 +215,9 @@ impl From<Failure> for RedisError {
     }
 }
 
-impl From<Box<Failure>> for RedisError {
-    fn from(failure: Box<Failure>) -> Self {
-        (*failure).into()
+impl From<Box<CallError>> for RedisError {
+    fn from(error: Box<CallError>) -> Self {
+        (*error).into()
     }
 }
 
@@ -236,16 +259,4 @@ fn is_refusal(error: &RedisError) -> bool {
     use ErrorKind::{AuthenticationFailed, Client, InvalidClientConfig};
     matches!(error.kind(), Client | AuthenticationFailed | InvalidClientConfig)
         && error.to_string().starts_with(NOT_EXECUTED)
-}
-
-/// Whether a server's error says that the command did not run, and may well run later.
-pub(crate) fn is_transient(text: &[u8]) -> bool {
-    let code = text.split(|&byte| byte == b' ').next().unwrap_or_default();
-    matches!(code, b"LOADING" | b"BUSY" | b"MASTERDOWN" | b"TRYAGAIN" | b"CLUSTERDOWN")
-        || is_read_only(text)
-}
-
-/// Whether a server's error says that it is no longer the primary.
-pub(crate) fn is_read_only(text: &[u8]) -> bool {
-    text.strip_prefix(b"ERR ").unwrap_or(text).starts_with(b"READONLY ")
 }

@@ -23,17 +23,18 @@ use crate::{
     call::{self, Committed},
     client::Client,
     config::{Address, Config, ConfigError, PoolSettings, Secret},
-    dedicated::{self, own_keys::OwnKeys, topics::Topics},
-    error::{self, Cause, Outcome},
+    dedicated::{self, topics::Topics},
+    error::{CallError, Cause, Outcome},
     net::Connector,
+    own_keys::OwnKeys,
 };
 
 /// The server's reply, which may be its error, or why there is none.
-pub type Answer = Result<Bytes, Failure>;
+pub type Answer = Result<Bytes, NoReply>;
 
 /// Why a command has no reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct NoReply {
     /// `NotExecuted` or `Unknown`, of this command alone.
     pub outcome: Outcome,
     /// What ended it.
@@ -42,7 +43,7 @@ pub struct Failure {
     pub text: Box<str>,
 }
 
-impl Failure {
+impl NoReply {
     /// A command that did not run.
     pub fn not_executed(cause: Cause, detail: impl fmt::Display) -> Self {
         Self { outcome: Outcome::NotExecuted, cause, text: format!("{cause}: {detail}").into() }
@@ -53,14 +54,14 @@ impl Failure {
         !self.cause.is_final() || self.cause == Cause::Closed
     }
 
-    fn of(failure: &error::Failure) -> Self {
-        let outcome = if failure.unknown { Outcome::Unknown } else { Outcome::NotExecuted };
-        Self { outcome, cause: failure.last.cause, text: failure.to_string().into() }
+    fn of(error: &CallError) -> Self {
+        let outcome = if error.unknown { Outcome::Unknown } else { Outcome::NotExecuted };
+        Self { outcome, cause: error.last.cause, text: error.to_string().into() }
     }
 }
 
-fn typed<T>(result: Result<T, Box<error::Failure>>) -> Result<T, Failure> {
-    result.map_err(|failure| Failure::of(&failure))
+fn typed<T>(result: Result<T, Box<CallError>>) -> Result<T, NoReply> {
+    result.map_err(|error| NoReply::of(&error))
 }
 
 /// Who a client of the proxy is to the server. It has no `Debug`, as it holds a password.
@@ -82,12 +83,12 @@ pub enum Denial {
     /// The server said no: the text of its error.
     Rejected(String),
     /// The server could not be asked.
-    Failed(Failure),
+    Failed(NoReply),
 }
 
-impl From<Failure> for Denial {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
+impl From<NoReply> for Denial {
+    fn from(error: NoReply) -> Self {
+        Self::Failed(error)
     }
 }
 
@@ -102,15 +103,15 @@ pub fn log_in(base: &Client, login: &Login) -> RedisResult<Client> {
             (user.filter(|user| !user.is_empty()), password.map(Secret));
     }
     if let Some(user) = connector.username.as_deref().filter(|&user| user != "default") {
-        config.server.key_prefix += &format!("user:{}:", crate::escape_name(user));
+        config.server.key_prefix += &format!("user:{}:", crate::own_keys::escape_name(user));
     }
     Client::with_connector(Arc::new(config), connector)
 }
 
 /// Has the server judge the client's credentials, database and protocol, on a new connection.
 pub async fn verify(client: &Client) -> Result<(), Denial> {
-    client.call().verify().await.map_err(|failure| {
-        Denial::Rejected(match (failure.last.cause, failure.last.detail.as_deref()) {
+    client.call().verify().await.map_err(|error| {
+        Denial::Rejected(match (error.last.cause, error.last.detail.as_deref()) {
             (Cause::Authentication, Some(text)) if text.starts_with("NOAUTH") => {
                 "NOAUTH Authentication required.".into()
             }
@@ -118,7 +119,7 @@ pub async fn verify(client: &Client) -> Result<(), Denial> {
             (Cause::Refused, Some(text)) => {
                 text.split_once(" got: ").map_or(text, |(_, error)| error).into()
             }
-            _ => return Failure::of(&failure).into(),
+            _ => return NoReply::of(&error).into(),
         })
     })
 }
@@ -160,7 +161,7 @@ impl Gateway {
 
     /// Whether redonce keeps `key` for itself.
     pub fn owns(&self, key: &[u8]) -> bool {
-        OwnKeys::of(&self.0).contains(key)
+        OwnKeys::of(self.0.config()).contains(key)
     }
 
     /// Whether `command` can be run at all. One that can't fails the pipeline that it is in.
@@ -169,17 +170,17 @@ impl Gateway {
     }
 
     /// Fails if a cluster keeps the keys of `commands` in more than one slot.
-    pub fn check_one_slot(&self, commands: &[Command<'_>]) -> Result<(), Failure> {
-        self.0.pool.router.slot_of(commands).map(drop).map_err(|fault| Failure {
+    pub fn check_one_slot(&self, commands: &[Command<'_>]) -> Result<(), NoReply> {
+        self.0.pool.router.slot_of(commands).map(drop).map_err(|reason| NoReply {
             outcome: Outcome::NotExecuted,
-            cause: fault.cause,
-            text: fault.to_string().into(),
+            cause: reason.cause,
+            text: reason.to_string().into(),
         })
     }
 
     /// Runs one command.
     pub async fn command(&self, command: &Command<'_>) -> Answer {
-        typed(self.0.call().command(|| command.clone()).await)
+        typed(self.0.call().command(command).await)
     }
 
     /// Runs commands in order. Each has an answer of its own.
@@ -202,16 +203,16 @@ impl Gateway {
 
     /// The server's reply to a `HELLO` that changes nothing.
     pub async fn hello(&self) -> Answer {
-        typed(self.0.call().inquire(None, &[Command::new([&b"HELLO"[..]])], None).await)
+        typed(self.0.call().inquire(None, &[b"HELLO"]).await)
     }
 
     /// A dedicated connection to the primary that has `key`, or to any.
-    pub async fn reserve(&self, key: Option<&[u8]>) -> Result<Reserved, Failure> {
-        typed(dedicated::Session::open(&self.0, key).await).map(Reserved)
+    pub async fn reserve(&self, key: Option<&[u8]>) -> Result<Reserved, NoReply> {
+        typed(dedicated::Reservation::open(&self.0, key).await).map(Reserved)
     }
 
     /// A dedicated connection to the primary, on which the server may push.
-    pub async fn feed(&self) -> Result<Feed, Failure> {
+    pub async fn feed(&self) -> Result<Feed, NoReply> {
         typed(dedicated::feed::Feed::open(&self.0).await).map(Feed)
     }
 
@@ -222,11 +223,11 @@ impl Gateway {
 }
 
 /// A dedicated connection that may hold state, such as `WATCH`. Once it fails, it always does.
-pub struct Reserved(dedicated::Session);
+pub struct Reserved(dedicated::Reservation);
 
 impl Reserved {
     /// Sends `commands` at most once, and gives their replies.
-    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, NoReply> {
         typed(self.0.run(commands).await)
     }
 }
@@ -237,7 +238,7 @@ pub struct Feed(dedicated::feed::Feed);
 
 impl Feed {
     /// Sends `commands` at most once, and gives their replies. Pushes among those are kept.
-    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+    pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, NoReply> {
         typed(self.0.run(commands).await)
     }
 
@@ -252,7 +253,7 @@ pub struct Subscriptions(Topics);
 
 impl Subscriptions {
     /// Subscribes to all of `topics`, or to none that is new. The inner error is the server's.
-    pub async fn subscribe(&mut self, topics: &[Topic]) -> Result<Result<(), Bytes>, Failure> {
+    pub async fn subscribe(&mut self, topics: &[Topic]) -> Result<Result<(), Bytes>, NoReply> {
         typed(self.0.subscribe(topics).await)
     }
 
@@ -274,7 +275,7 @@ impl Subscriptions {
     }
 
     /// The next delivery. It fails only where no new connection can help.
-    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, Failure>> {
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, NoReply>> {
         self.0.poll_next(cx).map(typed)
     }
 }
@@ -314,6 +315,6 @@ pub fn through(base: &Client, relay: SocketAddr, host: Option<String>) -> RedisR
     config.server.server_name = config.server.server_name.or(host);
     (config.server.master, config.server.seeds) = (None, Vec::new());
     let mut connector = Connector::new(&config)?;
-    connector.lone = true;
+    connector.standalone = true;
     Client::with_connector(Arc::new(config), connector)
 }

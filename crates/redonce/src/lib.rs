@@ -29,10 +29,12 @@ mod breaker;
 #[cfg(feature = "cache")]
 mod cache;
 mod call;
+mod catalog;
 mod client;
 mod clock;
 mod config;
 mod dedicated;
+mod env;
 mod error;
 #[doc(hidden)]
 pub mod internal;
@@ -40,12 +42,15 @@ mod link;
 #[cfg(all(doctest, feature = "cache"))]
 mod manual;
 mod net;
+mod node;
 mod observe;
+mod own_keys;
 mod pool;
 mod retry;
 mod route;
 mod scripts;
 mod stock;
+mod value;
 
 pub use breaker::{Breaker, Pass};
 #[cfg(feature = "cache")]
@@ -68,15 +73,3 @@ pub use redonce_core::{
 };
 pub use retry::Retry;
 pub use stock::Deduction;
-
-/// 128 bits from the system, in hex: a name that no other process will pick.
-fn random_name() -> Option<String> {
-    let mut bits = [0; 16];
-    getrandom::fill(&mut bits).ok()?;
-    Some(format!("{:032x}", u128::from_le_bytes(bits)))
-}
-
-/// A user's name as part of a key: it can't run into the rest of the key, or be a hash tag.
-fn escape_name(name: &str) -> String {
-    name.replace('%', "%25").replace(':', "%3A").replace('{', "%7B").replace('}', "%7D")
-}

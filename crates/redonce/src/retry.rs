@@ -2,7 +2,9 @@
 
 use std::{fmt, time::Duration};
 
-use crate::{Backoff, clock};
+use redonce_core::backoff::Backoff;
+
+use crate::clock;
 
 /// Repeats an operation that failed, with backoff. It knows nothing of Redis, and repeats whatever
 /// it is told to: use it for operations that are safe to run twice.

@@ -2,7 +2,7 @@
 
 use redis::{ErrorKind, RedisResult};
 
-use crate::{Client, adapter, error::refusal};
+use crate::{client::Client, error::refusal, value::value};
 
 /// The answer to [`Client::deduct`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl Client {
         let reply = once
             .run_script(include_str!("stock.lua"), &[key.as_ref()], &[amount.as_bytes()])
             .await?;
-        Ok(match redis::from_redis_value(adapter::value(&reply)?)? {
+        Ok(match redis::from_redis_value(value(&reply)?)? {
             (true, remaining) => Deduction::Deducted { remaining },
             (false, available) => Deduction::Insufficient { available },
         })

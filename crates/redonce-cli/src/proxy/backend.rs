@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{Answer, Denial, Failure, Gateway, Login},
+    internal::{Answer, Denial, Gateway, Login, NoReply},
 };
 use redonce_core::{
     command::{Class, Command, Flags},
@@ -46,11 +46,11 @@ impl Backend {
     }
 
     /// The way to Redis, once the login is accepted.
-    pub(super) fn gateway(&self) -> Result<&Gateway, Failure> {
+    pub(super) fn gateway(&self) -> Result<&Gateway, NoReply> {
         Ok(&self.admission()?.gateway)
     }
 
-    fn admission(&self) -> Result<&Admission, Failure> {
+    fn admission(&self) -> Result<&Admission, NoReply> {
         debug_assert!(self.admission.is_some(), "the state asks for a verdict before any call");
         self.admission.as_deref().ok_or_else(|| frame::refusal("the client is not logged in"))
     }
@@ -113,7 +113,7 @@ impl Backend {
         command: &Command<'_>,
         request: &Bytes,
         state: &mut ClientState,
-    ) -> Result<Report, Failure> {
+    ) -> Result<Report, NoReply> {
         let answer = match step {
             Step::Answer(answer) => answer,
             Step::Quit => return Ok(self.feeds.after_messages(OK, state).await),
@@ -176,7 +176,7 @@ impl Backend {
         &mut self,
         commands: &[Command<'_>],
         state: &ClientState,
-    ) -> Result<Vec<Answer>, Failure> {
+    ) -> Result<Vec<Answer>, NoReply> {
         // A transaction that is built on a replica's lagging value would lose an update.
         let gateway = self.gateway()?;
         let gateway = if state.is_watching() { gateway.on_primary() } else { gateway.clone() };
@@ -196,7 +196,7 @@ impl Backend {
             Err(failure) => {
                 let own = |command| match is_write(command) {
                     true => Err(failure.clone()),
-                    false => Err(Failure { outcome: Outcome::NotExecuted, ..failure.clone() }),
+                    false => Err(NoReply { outcome: Outcome::NotExecuted, ..failure.clone() }),
                 };
                 commands[..count].iter().map(own).collect()
             }
@@ -204,7 +204,7 @@ impl Backend {
     }
 
     /// `REDONCE.ONCE id command…`
-    async fn once(&mut self, args: &[&[u8]]) -> Result<Report, Failure> {
+    async fn once(&mut self, args: &[&[u8]]) -> Result<Report, NoReply> {
         let [id, inner @ ..] = args else {
             return Ok(Ok(frame::wrong_arity("redonce.once")).into());
         };
@@ -226,7 +226,7 @@ impl Backend {
         &mut self,
         command: &Command<'_>,
         login: &Login,
-    ) -> Result<Option<Bytes>, Failure> {
+    ) -> Result<Option<Bytes>, NoReply> {
         let Admission { gateway, access } = self.admission()?;
         let words = if command.spec().has(Flags::CONTAINER) { 2 } else { 1 };
         let name = command.args().get(..words).filter(|_| command.arity_holds());
@@ -353,7 +353,7 @@ impl Backend {
         if let Some(trial) = trial {
             let verdict = self.gateway()?.command(&Command::new(trial)).await;
             let verdict =
-                verdict.map_err(|failure| Failure { outcome: Outcome::NotExecuted, ..failure })?;
+                verdict.map_err(|failure| NoReply { outcome: Outcome::NotExecuted, ..failure })?;
             if resp::error_text(&verdict).is_some() {
                 return Ok(verdict);
             }
@@ -369,7 +369,7 @@ fn check_one_slot(
     gateway: &Gateway,
     watched: Option<&[u8]>,
     commands: &[Command<'_>],
-) -> Result<(), Failure> {
+) -> Result<(), NoReply> {
     if !gateway.is_cluster() {
         return Ok(());
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{Answer, Denial, Failure},
+    internal::{Answer, Denial, NoReply},
 };
 use redonce_core::{command::Command, resp};
 
@@ -16,14 +16,14 @@ pub(super) fn error(text: impl Display) -> Bytes {
     format!("-{}\r\n", text.to_string().replace(['\r', '\n'], " ")).into()
 }
 
-pub(super) fn failure(failure: &Failure) -> Bytes {
+pub(super) fn failure(failure: &NoReply) -> Bytes {
     let code = if failure.outcome == Outcome::Unknown { "UNKNOWN" } else { "NOTEXECUTED" };
     error(format_args!("{code} {}", failure.text))
 }
 
 /// What the proxy won't do, however often it is asked.
-pub(super) fn refusal(reason: impl Display) -> Failure {
-    Failure::not_executed(Cause::Refused, reason)
+pub(super) fn refusal(reason: impl Display) -> NoReply {
+    NoReply::not_executed(Cause::Refused, reason)
 }
 
 pub(super) fn denial(denial: Denial) -> Answer {

@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{Answer, Denial, Failure},
+    internal::{Answer, Denial, NoReply},
 };
 use redonce_core::{command::Command, resp};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -74,7 +74,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                 let limit = connection.member.roster.max_buffered_bytes;
                 let text =
                     format!("this client holds the most of `proxy.max_buffered_bytes`, {limit}");
-                connection.send(frame::failure(&Failure::not_executed(Cause::QueueFull, text)));
+                connection.send(frame::failure(&NoReply::not_executed(Cause::QueueFull, text)));
             }
             Ending::Evicted | Ending::Drop => return,
         }
@@ -193,10 +193,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     async fn call(&mut self, commands: &[Command<'_>]) -> Result<usize, Ending> {
         let Self { connection, state, backend, .. } = self;
         let answers = match (backend.gateway(), commands) {
-            (Ok(gateway), [lone]) if backend.is_direct(state) => {
-                let answer = connection.during(pin!(gateway.command(lone))).await?;
+            (Ok(gateway), [only]) if backend.is_direct(state) => {
+                let answer = connection.during(pin!(gateway.command(only))).await?;
                 self.window.adjust(commands, std::slice::from_ref(&answer));
-                self.burst_wrote |= may_have_written(lone, &answer);
+                self.burst_wrote |= may_have_written(only, &answer);
                 return self.answer(answer).map(|()| 1);
             }
             (Ok(gateway), _) if backend.is_direct(state) => {
@@ -312,7 +312,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
 
     /// Whether a closed connection is to stand for `failure`. The client may then send its whole
     /// burst again, so none of that may have written. A proxy that stops closes as a server does.
-    fn closes_for(&self, failure: &Failure) -> bool {
+    fn closes_for(&self, failure: &NoReply) -> bool {
         let wanted = self.on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
         wanted && failure.may_pass() && !self.burst_wrote
     }
@@ -345,7 +345,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                 self.state.close_when_answered();
             }
             Notice::Interrupted => {}
-            Notice::Ended(Err(Failure { cause: Cause::Closed, .. })) => return Err(Ending::Close),
+            Notice::Ended(Err(NoReply { cause: Cause::Closed, .. })) => return Err(Ending::Close),
             Notice::Ended(answer) => {
                 self.connection.send(answer.unwrap_or_else(|failure| frame::failure(&failure)));
                 return Err(Ending::Close);

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use redonce::{
     Backoff,
-    internal::{Denial, Failure, Feed, Gateway},
+    internal::{Denial, Feed, Gateway, NoReply},
 };
 use redonce_core::{command::Command, resp};
 
@@ -113,7 +113,7 @@ impl Tap {
     }
 
     /// Sends `commands` at most once, and gives their replies.
-    pub(super) async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+    pub(super) async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, NoReply> {
         let result = self.feeds().await?.main.run(commands).await;
         result.inspect_err(|_| self.lose())
     }
@@ -126,7 +126,7 @@ impl Tap {
         }
     }
 
-    async fn feeds(&mut self) -> Result<&mut Feeds, Failure> {
+    async fn feeds(&mut self) -> Result<&mut Feeds, NoReply> {
         // A connection that broke while it was idle must not cost a command its attempt.
         poll_fn(|cx| {
             while let Link::Open(_) = self.link

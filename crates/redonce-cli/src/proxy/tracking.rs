@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{Answer, Denial, Failure, Gateway},
+    internal::{Answer, Denial, Gateway, NoReply},
 };
 use redonce_core::{
     command::{Class, Command},
@@ -138,7 +138,7 @@ impl Tracking {
     }
 
     /// Runs commands that it [`carries`](Self::carries).
-    pub(super) async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, Failure> {
+    pub(super) async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, NoReply> {
         let caching = self.caching.take();
         let before =
             caching.as_deref().map(|mode| Command::new([b"CLIENT", &b"CACHING"[..], mode]));

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redonce::{
     Cause, Client,
-    internal::{self, Denial, Failure, Gateway, Login},
+    internal::{self, Denial, Gateway, Login, NoReply},
 };
 use tokio::sync::Semaphore;
 
@@ -115,7 +115,7 @@ impl Upstream {
         internal::verify(client).await
     }
 
-    fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, Failure> {
+    fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, NoReply> {
         let mut logins = self.logins.lock();
         if logins.len() >= self.max_logins {
             logins.retain(|_, access| Arc::strong_count(access) > 1);

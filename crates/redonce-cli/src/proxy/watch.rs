@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use redonce::{
     Cause,
-    internal::{Answer, Denial, Failure, Gateway, Login, Reserved},
+    internal::{Answer, Denial, Gateway, Login, NoReply, Reserved},
 };
 use redonce_core::{command::Command, resp};
 
@@ -21,7 +21,7 @@ impl Watcher {
         gateway: &Gateway,
         login: &Login,
         key: Option<&[u8]>,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, NoReply> {
         Ok(Self { connection: gateway.reserve(key).await?, login: login.clone() })
     }
 
@@ -58,7 +58,7 @@ impl Watcher {
     }
 
     /// The error with which the server would refuse to queue `doubtful`, if any. It does not run.
-    pub(super) async fn vet(mut self, doubtful: &Command<'_>) -> Result<Option<Bytes>, Failure> {
+    pub(super) async fn vet(mut self, doubtful: &Command<'_>) -> Result<Option<Bytes>, NoReply> {
         if self.ask(command("MULTI")).await? != OK {
             return Err(frame::refusal("MULTI is not allowed"));
         }
@@ -71,7 +71,7 @@ impl Watcher {
     }
 
     /// Repeats the client's changes here, as the watch would not survive a move.
-    async fn follow(&mut self, login: &Login) -> Result<(), Failure> {
+    async fn follow(&mut self, login: &Login) -> Result<(), NoReply> {
         let (db, mut changes) = (login.db.to_string(), Vec::new());
         if let Some((user, password)) = &login.credentials
             && login.credentials != self.login.credentials
@@ -120,6 +120,6 @@ fn is_about_the_node(error: &[u8]) -> bool {
 }
 
 /// The application knows of no other nodes, so such an error is only a command that did not run.
-fn unavailable(error: &[u8]) -> Failure {
-    Failure::not_executed(Cause::Unavailable, String::from_utf8_lossy(error))
+fn unavailable(error: &[u8]) -> NoReply {
+    NoReply::not_executed(Cause::Unavailable, String::from_utf8_lossy(error))
 }

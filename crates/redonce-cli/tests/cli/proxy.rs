@@ -201,8 +201,8 @@ async fn many_clients_share_one_connection_and_its_batches() {
     server.thaw();
 
     let replies: std::collections::BTreeSet<_> = clients.iter_mut().map(Raw::read).collect();
-    // The opening, and two batches.
-    assert_eq!((replies.len(), server.calls("eval") + server.calls("evalsha")), (100, 3));
+    // The opening with its 49 probes for shards, and two batches.
+    assert_eq!((replies.len(), server.calls("eval") + server.calls("evalsha")), (100, 52));
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use super::number;
 
 /// In the table: `-`, a position, `first..last/step` (a negative last counts from the end),
 /// `nP/step` for keys counted at position P, `1+nP` for the same after a destination, or `streams`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Keys {
     None,
     Range { first: usize, last: isize, step: usize },

@@ -1,6 +1,7 @@
 //! A request, and what the command table says about it.
 
 mod keys;
+mod learned;
 mod table;
 mod words;
 
@@ -33,6 +34,11 @@ impl<'a> Command<'a> {
         Self { spec: Spec::named(name, second), args }
     }
 
+    /// The same request under a row that was learnt from the server.
+    pub fn with_spec(&self, spec: &'static Spec) -> Self {
+        Self { args: self.args.clone(), spec }
+    }
+
     /// Its words, the name first.
     #[inline]
     pub fn args(&self) -> &[&'a [u8]] {
@@ -58,6 +64,17 @@ impl<'a> Command<'a> {
             return self.spec.class;
         }
         self.class_by_args()
+    }
+
+    /// Whether it may change anything.
+    #[inline]
+    pub fn is_write(&self) -> bool {
+        self.class() != Class::Read
+    }
+
+    /// Whether it is about all of a cluster's primaries.
+    pub fn is_for_every_node(&self) -> bool {
+        self.spec.has(Flags::EVERY_NODE) || self.spec.name == "scan"
     }
 
     fn class_by_args(&self) -> Class {

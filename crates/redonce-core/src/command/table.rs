@@ -79,6 +79,10 @@ flags! {
     SPLITS = 18, "splits";
     /// Its RESP3 reply has pairs of doubles.
     COORDINATES = 20, "coordinates";
+    /// Its reply is looked at on the way: it loads scripts, or may name keys of ours.
+    OVERHEARD = 21, "overheard";
+    /// A read whose reply is better outside a batch. Only a transaction takes it into one.
+    APART = 22, "apart";
     /// Not in the table.
     UNLISTED = 19, "unlisted";
 }
@@ -100,11 +104,11 @@ pub struct Spec {
     /// The class of its most demanding form.
     pub class: Class,
     pub(super) keys: Keys,
-    flags: Flags,
+    pub(super) flags: Flags,
 }
 
 /// Anything could hide behind a name that we don't know, so it is never a read.
-static UNLISTED: Spec = Spec {
+pub(super) static UNLISTED: Spec = Spec {
     name: "",
     arity: -1,
     class: Class::Write,
@@ -117,6 +121,11 @@ impl Spec {
     #[inline]
     pub fn has(&self, flags: Flags) -> bool {
         self.flags.0 & flags.0 != 0
+    }
+
+    /// Whether any of its arguments can be a key.
+    pub fn takes_keys(&self) -> bool {
+        self.keys != Keys::None
     }
 
     /// Every row.

@@ -101,7 +101,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Adds a call, as [`write_lone`](super::write_lone) or [`Group::write`](super::Group::write)
+    /// Adds a call, as [`write_ungrouped`](super::write_ungrouped) or [`Group::write`](super::Group::write)
     /// wrote it.
     #[inline]
     pub fn push(&mut self, item: &[u8]) {
@@ -123,7 +123,7 @@ impl Batch {
         self.elements += elements;
     }
 
-    /// Adds only the arguments of a lone command that is like the one before it.
+    /// Adds only the arguments of an ungrouped command that is like the one before it.
     #[inline]
     fn join_run(&mut self, packed: &[u8]) -> Option<()> {
         let (run, run_name) = self.packed[self.run? + 1..].split_first_chunk_mut()?;
@@ -139,7 +139,7 @@ impl Batch {
         Some(())
     }
 
-    /// Whether it is one short command, which came from [`write_lone`](super::write_lone).
+    /// Whether it is one short command, which came from [`write_ungrouped`](super::write_ungrouped).
     pub(super) fn is_single(&self) -> bool {
         let head = self.packed.get(1..).and_then(<[u8]>::first_chunk);
         self.run == Some(0)

@@ -23,6 +23,12 @@ local function objection(command)
   if full then
     return OUT_OF_MEMORY
   end
+  if is_script and command[6] and not command.compiled then
+    command.compiled = compile(command[6])
+    if not command.compiled then
+      return 'ERR the script does not compile'
+    end
+  end
   -- A key that has migrated, or that Redis 6's ACL forbids, would fail a script half done.
   local touch = is_script and command[3][1] and (command[5] or not redis.acl_check_cmd)
   local reason = touch and failure(call('exists', unpack(command[3])))
@@ -47,7 +53,7 @@ local function run_unusual(command)
     if reason then
       return refused(reason), true
     end
-    return run_script(command[3], command[4], command[2])
+    return run_script(command)
   elseif full and kind == GROWS then
     return { err = OUT_OF_MEMORY }, true
   elseif full and kind == MAY_GROW then

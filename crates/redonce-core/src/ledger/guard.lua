@@ -1,4 +1,5 @@
 -- Refuses batch `n` unless it is the next one of a live ledger. KEYS[1]: the ledger.
+-- It says so with a status, read by mod.rs or refusal.rs, since servers reword a script's errors.
 local call, ledger, full = redis.pcall, KEYS[1], false
 
 -- One command both checks the batch and records it, before any of its writes.
@@ -8,7 +9,7 @@ if counted ~= n then
   -- full we get past the check with a write that can't grow, and apply it to each command ourselves.
   if type(counted) == 'table' then
     if not string.find(counted.err, 'OOM ', 1, true) then
-      return { err = 'REFUSED hincrby ' .. counted.err }
+      return { ok = '\1R hincrby ' .. counted.err }
     end
     full = true
     redis.call('hdel', ledger, '')
@@ -19,7 +20,7 @@ if counted ~= n then
     if redis.call('hincrby', ledger, 'live', '-1') == 0 then
       call('hdel', ledger, 'live')
     end
-    return { err = 'NOLEDGER the ledger is fenced, gone or out of step' }
+    return { ok = '\1S' }
   end
 end
 if ttl then

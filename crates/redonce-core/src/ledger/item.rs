@@ -1,15 +1,17 @@
 //! One call's part of a batch, as MessagePack elements.
 //!
-//! - A run is one or more lone commands with the same name and number of arguments: its head, the
+//! - A run is one or more ungrouped commands with the same name and number of arguments: its head, the
 //!   name, then each command's arguments. The head is 16384 for each command, plus 8192 if they
 //!   can't grow the data, plus the number of arguments. It is flat, and names the command once,
 //!   since the server pays for every element and every table.
-//! - A pipeline of lone commands is minus the number of their elements, then their runs.
+//! - A pipeline of ungrouped commands is minus the number of their elements, then their runs.
 //! - Any other group is 0, then `[mode, record, keys to check, command…]`. A record is `false` or
 //!   `[key, fingerprint, ttl]`. A command is `[kind, typing, word…]`, and a script is
-//!   `[3, database, keys, arguments, 1 in a cluster]`.
+//!   `[3, database, keys, arguments, 1 in a cluster]`, then its source and SHA-1 if it is inline.
 
-use super::{Record, batch::Item};
+use std::sync::Arc;
+
+use super::{Record, Script, batch::Item};
 use crate::command::{Class, Command, Flags, MAX_LUA_ARGS};
 
 const CANNOT_GROW: u32 = 8192;
@@ -27,14 +29,14 @@ pub enum Mode {
 
 /// Whether a command that fits Lua can travel without a group around it.
 #[inline]
-pub fn is_lone(command: &Command<'_>, resp3: bool) -> bool {
+pub fn needs_no_group(command: &Command<'_>, resp3: bool) -> bool {
     let spec = command.spec();
     spec.class != Class::Script && !spec.has(Flags::UNLISTED) && !(resp3 && spec.has(Flags::TYPED))
 }
 
-/// Appends the item of a lone write, for [`Batch::push`](super::Batch::push).
+/// Appends the item of an ungrouped write, for [`Batch::push`](super::Batch::push).
 #[inline]
-pub fn write_lone(out: &mut Vec<u8>, command: &Command<'_>) {
+pub fn write_ungrouped(out: &mut Vec<u8>, command: &Command<'_>) {
     let mut item = Item::new(out);
     write_run(&mut item, std::slice::from_ref(command));
     item.finish(1 + command.args().len());
@@ -57,8 +59,10 @@ fn is_alike(a: &Command<'_>, b: &Command<'_>) -> bool {
 /// One caller's commands, which run in order with nothing between them.
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
-    /// Reads and writes that fit Lua, and calls of the program's script.
+    /// Reads and writes that fit Lua, and calls of scripts.
     pub commands: &'a [Command<'a>],
+    /// The scripts that the program does not hold, each with its command's place, in order.
+    pub inline: &'a [(usize, Arc<Script>)],
     /// How they belong together.
     pub mode: Mode,
     /// Set for a call with an idempotency key.
@@ -78,7 +82,7 @@ impl<'a> Group<'a> {
     pub fn write(&self, out: &mut Vec<u8>) {
         let mut item = Item::new(out);
         if self.mode == Mode::Pipeline
-            && self.commands.iter().all(|command| is_lone(command, self.resp3))
+            && self.commands.iter().all(|command| needs_no_group(command, self.resp3))
         {
             let runs = self.commands.chunk_by(is_alike);
             let count: usize =
@@ -103,20 +107,38 @@ impl<'a> Group<'a> {
             [] => item.nothing(),
             keys => item.words(&keys[..keys.len().min(MAX_LUA_ARGS)]),
         }
-        self.commands.iter().for_each(|command| self.write_command(&mut item, command));
+        let mut inline = self.inline.iter().peekable();
+        for (at, command) in self.commands.iter().enumerate() {
+            let script = inline.next_if(|(place, _)| *place == at);
+            self.write_command(&mut item, command, script.map(|(_, script)| &**script));
+        }
         item.finish(2);
     }
 
-    fn write_command(&self, item: &mut Item<'_, 'a>, command: &Command<'a>) {
+    fn write_command(
+        &self,
+        item: &mut Item<'_, 'a>,
+        command: &Command<'a>,
+        inline: Option<&'a Script>,
+    ) {
         let spec = command.spec();
         if spec.class == Class::Script {
             let (keys, args) = command.script_args().unwrap_or_default();
-            item.array(5);
+            item.array(if inline.is_some() { 7 } else { 5 });
             item.number(3);
             item.digits(self.db);
             item.words(keys);
             item.words(args);
-            return if self.clustered { item.number(1) } else { item.nothing() };
+            if self.clustered {
+                item.number(1)
+            } else {
+                item.nothing()
+            }
+            if let Some(script) = inline {
+                item.word(&script.source);
+                item.word(&script.sha);
+            }
+            return;
         }
         let grows = spec.has(Flags::GROWS);
         let typed = self.resp3 && spec.has(Flags::TYPED);

@@ -8,21 +8,26 @@ mod item;
 mod program;
 mod receipt;
 mod record;
+mod refusal;
 mod reply;
+mod script;
+mod shards;
 
 use std::time::{Duration, Instant};
 
 pub use batch::Batch;
 use bytes::Bytes;
-pub use item::{Group, Mode, is_lone, write_lone};
+pub use item::{Group, Mode, needs_no_group, write_ungrouped};
 pub use program::{Program, Sha, sha};
 pub use record::{Record, fingerprint};
+pub use refusal::{Refusal, plain_text};
 pub use reply::Reply;
+pub use script::Script;
 
 use crate::resp::{self, Frames, write_bulk, write_command, write_header};
 
 /// The ACL rules that a ledger needs on its key.
-pub const PERMISSIONS: &str = "+eval +evalsha +hincrby +hset +hmget +hdel +pexpire";
+pub const PERMISSIONS: &str = "+eval +evalsha +hincrby +hset +hmget +hdel +pexpire +exists";
 
 const OPEN: &str = include_str!("open.lua");
 const SETTLE: &str = include_str!("settle.lua");
@@ -32,6 +37,20 @@ const OPENING: u64 = 1;
 
 /// How many programs a ledger remembers having sent. Others are sent again in full.
 const MAX_LOADED: usize = 256;
+
+/// What guard.lua answers to a batch that is not the next of a live ledger.
+const STALE: &[u8] = b"+\x01S\r\n";
+
+/// How ledgers are made.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// How long one lives after its last batch.
+    pub ttl: Duration,
+    /// The most bytes of replies kept for one batch.
+    pub receipt_cap: usize,
+    /// What the keys of the test for shards start with, unless there is to be no test.
+    pub probe_prefix: Option<String>,
+}
 
 /// The client's side of one ledger.
 #[derive(Debug)]
@@ -67,15 +86,6 @@ pub enum Answer {
     Unclear,
 }
 
-/// The server's objection to one of the ledger's own commands.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    /// The command that it refused.
-    pub command: String,
-    /// Its error, with the code.
-    pub error: String,
-}
-
 /// What the ledger proves about a batch whose reply was lost.
 #[derive(Debug)]
 pub enum Verdict {
@@ -88,25 +98,32 @@ pub enum Verdict {
 }
 
 impl Ledger {
-    /// A ledger under a name that was never used. Send no batch before its opening is answered:
-    /// an opening that arrived late would undo the fence.
+    /// Appends the opening of a ledger under a name that was never used, with the test for shards
+    /// if it is `untested`, and says how many replies that gets. Send no batch before they have
+    /// come: an opening that arrived late would undo the fence.
     pub fn open(
         out: &mut Vec<u8>,
         key: Vec<u8>,
-        ttl: Duration,
-        receipt_cap: usize,
+        settings: &Settings,
+        untested: bool,
         now: Instant,
-    ) -> Self {
+    ) -> (Self, usize) {
+        let Settings { ttl, receipt_cap, .. } = *settings;
         let ttl_ms = ttl.as_millis().to_string();
         write_command(out, &[b"EVAL", OPEN.as_bytes(), b"1", &key, ttl_ms.as_bytes()]);
-        Self {
-            key,
-            ttl,
-            receipt_cap,
-            last: OPENING,
-            fields_in_use: 0,
-            refreshed: now,
-            loaded: Vec::new(),
+        let prefix = settings.probe_prefix.as_deref().filter(|_| untested);
+        let replies = 1 + prefix.map_or(0, |prefix| shards::write_test(out, &key, prefix));
+        let (last, fields_in_use, loaded) = (OPENING, 0, Vec::new());
+        (Self { key, ttl, receipt_cap, last, fields_in_use, refreshed: now, loaded }, replies)
+    }
+
+    /// Judges the replies to an opening.
+    pub fn opened(replies: &Bytes) -> Result<(), Refusal> {
+        let mut replies = Frames(replies.clone());
+        match Refusal::of(&replies.next().unwrap_or_default(), "eval") {
+            Some(refusal) => Err(refusal),
+            None if shards::are_proved(replies) => Err(Refusal::shards()),
+            None => Ok(()),
         }
     }
 
@@ -136,7 +153,7 @@ impl Ledger {
     }
 
     /// Appends `batch` as the next one, and empties it. The ledger must have room. A batch needs
-    /// a `program` unless it holds only lone commands.
+    /// a `program` unless it holds only ungrouped commands.
     pub fn write_batch(
         &mut self,
         out: &mut Vec<u8>,
@@ -144,6 +161,7 @@ impl Ledger {
         batch: &mut Batch,
         now: Instant,
     ) -> BatchId {
+        debug_assert!(self.has_room());
         let id = BatchId { n: self.last + 1, field: self.fields_in_use.trailing_ones() };
         self.fields_in_use |= 1 << id.field;
         self.last = id.n;
@@ -153,8 +171,9 @@ impl Ledger {
             self.refreshed = now;
         }
 
-        let program = program
-            .unwrap_or_else(|| if batch.is_single() { Program::single() } else { Program::lone() });
+        let program = program.unwrap_or_else(|| {
+            if batch.is_single() { Program::single() } else { Program::ungrouped() }
+        });
         // A ledger's first use of a program carries the source, so it gets through any SCRIPT FLUSH.
         write_header(out, b'*', 4 + batch.arguments());
         if self.loaded.contains(&program.sha) {
@@ -217,66 +236,27 @@ pub fn verdicts(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
 impl Answer {
     /// Judges the reply to a batch.
     pub fn of(reply: &Bytes) -> Self {
-        // Only the server or the guard can give these, and only before the first write: the
-        // runner catches every error of a command or of a user's script.
-        const BEFORE_START: [&str; 12] = [
-            "REFUSED ",
-            "BUSY ",
-            "LOADING ",
-            "MASTERDOWN ",
-            "TRYAGAIN ",
-            "CLUSTERDOWN ",
-            "MOVED ",
-            "ASK ",
-            "NOPERM ",
-            "NOAUTH ",
-            "READONLY ",
-            "ERR READONLY ",
-        ];
-        let Some(text) = resp::error_text(reply) else {
+        let Some(refusal) = Refusal::of(reply, "evalsha") else {
             let replies = match reply.first() {
+                Some(b'+') if reply == STALE => return Self::Stale,
                 Some(b':') => Some(Frames(reply.clone())),
                 Some(b'$') => resp::blob(reply).and_then(receipt::replies),
                 _ => resp::elements(reply),
             };
             return replies.map_or(Self::Unclear, Self::Ran);
         };
-        let starts = |code: &str| text.starts_with(code.as_bytes());
-        // The server adds a place to any error that was raised while Lua ran.
-        let raised = !starts("REFUSED ") && memchr::memmem::find(text, b"@user_script").is_some();
-        if starts("NOLEDGER ") || starts("NOSCRIPT ") {
-            Self::Stale
-        } else if !raised && (BEFORE_START.into_iter().any(starts) || starts("ERR unknown command"))
-        {
-            Self::Refused(Refusal::new(text, "evalsha"))
-        } else {
-            Self::Unclear
+        let Some(text) = resp::error_text(reply) else { return Self::Refused(refusal) };
+        // The runner catches every error of a command or of a user's script, so these come from
+        // the server, before the batch starts. It adds a place to any that is raised while Lua runs.
+        let before_start = resp::is_transient(text)
+            || resp::is_redirect(text)
+            || matches!(resp::code(text), b"NOPERM" | b"NOAUTH" | b"unknown" | b"unsupported");
+        match resp::code(text) {
+            b"NOSCRIPT" => Self::Stale,
+            _ if before_start && memchr::memmem::find(text, b"@user_script").is_none() => {
+                Self::Refused(refusal)
+            }
+            _ => Self::Unclear,
         }
     }
-}
-
-impl Refusal {
-    /// Reads the error that `command` got, or that it passes on for a command that it called.
-    pub fn new(text: &[u8], command: &str) -> Self {
-        let text = String::from_utf8_lossy(text);
-        let inner = text.strip_prefix("REFUSED ").and_then(|rest| rest.split_once(' '));
-        let (command, error) = inner.unwrap_or((command, &text));
-        Self { command: command.into(), error: plain_text(error.as_bytes()) }
-    }
-
-    /// Whether it comes from the ACL, or from a server without scripts, and so will last.
-    pub fn is_lasting(&self) -> bool {
-        ["NOPERM", "user executing the script", "ACL failure", "unknown command", "Unknown "]
-            .iter()
-            .any(|words| self.error.contains(words))
-    }
-}
-
-/// An error without the place that Redis 6 puts before it in Lua, and without echoed arguments.
-pub fn plain_text(text: &[u8]) -> String {
-    let text = String::from_utf8_lossy(text);
-    let placed = text.strip_prefix("@user_script: ").and_then(|rest| rest.split_once(": "));
-    let text = placed.map_or(&*text, |(_, rest)| rest);
-    let text = text.split(", with args beginning").next().unwrap_or_default();
-    text.trim_start_matches('-').trim_end().into()
 }

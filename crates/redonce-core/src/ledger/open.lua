@@ -13,7 +13,7 @@ for _, step in ipairs({
 }) do
   local reply = redis.pcall(unpack(step))
   if type(reply) == 'table' and reply.err then
-    return { err = 'REFUSED ' .. step[1] .. ' ' .. reply.err }
+    return { ok = '\1R ' .. step[1] .. ' ' .. reply.err }
   end
 end
 return 1

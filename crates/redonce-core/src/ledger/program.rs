@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
+use super::Script;
+
 /// A script's SHA-1, in lower-case hex.
 pub type Sha = [u8; 40];
 
@@ -22,83 +24,77 @@ const GROUP: &str = include_str!("group.lua");
 const SINGLE: &str = include_str!("single.lua");
 const BATCH: &str = include_str!("batch.lua");
 const RECEIPT: &str = include_str!("receipt.lua");
+const WITH_SCRIPTS: [&str; 7] = [BATCH_HEAD, GUARD, MEND, SCRIPT, GROUP, BATCH, RECEIPT];
 
-/// A batch runner. Lua builds every function anew on each run, so there are four sizes: for one
-/// command, for lone commands, for groups too, and for groups with one user's script.
+/// A batch runner. Lua builds every function anew on each run, so there are several sizes.
 #[derive(Debug)]
 pub struct Program {
     pub(super) source: Vec<u8>,
     pub(super) sha: Sha,
-    script: Option<Sha>,
+    runs: Runs,
+}
+
+/// The scripts that a program can run.
+#[derive(Debug, PartialEq, Eq)]
+enum Runs {
+    None,
+    Inline,
+    /// Those too, and the one that it holds.
+    Own(Sha),
 }
 
 impl Program {
-    fn new(source: Vec<u8>, script: Option<Sha>) -> Self {
-        Self { sha: sha(&source), source, script }
-    }
-
-    fn of(parts: &[&str]) -> Self {
-        Self::new(parts.concat().into(), None)
+    fn of(head: &[u8], parts: &[&str], runs: Runs) -> Self {
+        let source = [head, parts.concat().as_bytes()].concat();
+        Self { sha: sha(&source), source, runs }
     }
 
     /// Runs one short command only.
     pub(super) fn single() -> &'static Program {
-        static ONE: LazyLock<Program> =
-            LazyLock::new(|| Program::of(&[SINGLE_HEAD, GUARD, MEND, SINGLE, RECEIPT]));
-        &ONE
+        static SINGLE_ONLY: LazyLock<Program> = LazyLock::new(|| {
+            Program::of(b"", &[SINGLE_HEAD, GUARD, MEND, SINGLE, RECEIPT], Runs::None)
+        });
+        &SINGLE_ONLY
     }
 
-    /// Runs lone commands only.
-    pub(super) fn lone() -> &'static Program {
-        static LONE: LazyLock<Program> =
-            LazyLock::new(|| Program::of(&[BATCH_HEAD, GUARD, MEND, BATCH, RECEIPT]));
-        &LONE
+    /// Runs ungrouped commands only.
+    pub(super) fn ungrouped() -> &'static Program {
+        static UNGROUPED: LazyLock<Program> = LazyLock::new(|| {
+            Program::of(b"", &[BATCH_HEAD, GUARD, MEND, BATCH, RECEIPT], Runs::None)
+        });
+        &UNGROUPED
     }
 
     /// Runs everything but scripts.
     pub fn groups() -> Arc<Program> {
         static GROUPS: LazyLock<Arc<Program>> = LazyLock::new(|| {
-            Arc::new(Program::of(&[BATCH_HEAD, GUARD, MEND, GROUP, BATCH, RECEIPT]))
+            Program::of(b"", &[BATCH_HEAD, GUARD, MEND, GROUP, BATCH, RECEIPT], Runs::None).into()
         });
         GROUPS.clone()
     }
 
-    /// Wraps a user's script, unless that would change what it does.
-    ///
-    /// The server must have compiled `source` on its own first. Only then is it a whole function
-    /// body, which can't close the function around it and run outside the guard.
-    pub fn wrap(source: &[u8]) -> Option<Program> {
-        let mentions = |word: &str| memchr::memmem::find(source, word.as_bytes()).is_some();
-        // Flags and these two settings hold for the whole run, the receipt included.
-        if source.starts_with(b"#!") || mentions("setresp") || mentions("set_repl") {
-            return None;
-        }
-        let name = sha(source);
-        let runner = [BATCH_HEAD, GUARD, MEND, SCRIPT, GROUP, BATCH, RECEIPT].concat();
-        let parts: [&[u8]; 6] = [
-            // On the first line, so that errors keep their line numbers.
-            b"local script = function(KEYS, ARGV, redis, ...) ",
-            source,
-            b"\nend\nlocal SHA = '",
-            &name,
-            b"'\n",
-            runner.as_bytes(),
-        ];
-        Some(Self::new(parts.concat(), Some(name)))
+    /// Runs inline scripts too.
+    pub fn inline() -> Arc<Program> {
+        static INLINE: LazyLock<Arc<Program>> = LazyLock::new(|| {
+            Program::of(b"local script, SHA\n", &WITH_SCRIPTS, Runs::Inline).into()
+        });
+        INLINE.clone()
     }
 
-    /// The user's script in it.
-    pub fn script(&self) -> Option<&Sha> {
-        self.script.as_ref()
-    }
-
-    /// The length of its source.
-    pub fn size(&self) -> usize {
-        self.source.len()
+    /// Runs `script` too, from the server's cache.
+    pub(super) fn around(script: &Script) -> Arc<Program> {
+        // On the first line, so that errors keep their line numbers.
+        let start = b"local script = function(KEYS, ARGV, redis, ...) ";
+        let head = [start, &*script.source, b"\nend\nlocal SHA = '", &script.sha, b"'\n"].concat();
+        Self::of(&head, &WITH_SCRIPTS, Runs::Own(script.sha)).into()
     }
 
     /// Whether it can run all that `other` can.
     pub fn covers(&self, other: &Program) -> bool {
-        other.script.is_none() || other.script == self.script
+        match other.runs {
+            Runs::None => true,
+            Runs::Inline => self.runs != Runs::None,
+            Runs::Own(_) => self.runs == other.runs,
+        }
     }
 }

@@ -31,6 +31,11 @@ impl Reply {
         !frame.starts_with(NOTE) && !spec.has(RESHAPED.or(NIL_ARRAYS))
     }
 
+    /// Whether `frame` stands in a receipt for replies that were not kept.
+    pub fn is_lost(frame: &[u8]) -> bool {
+        frame.strip_prefix(NOTE).is_some_and(|note| note.starts_with(b"?"))
+    }
+
     /// Reads the element of a batch's answer that belongs to `command`.
     pub fn restore(command: &Command<'_>, frame: Bytes, resp3: bool) -> Self {
         let spec = command.spec();

@@ -1,5 +1,19 @@
--- Runs a user's script, which stands before the guard as the function `script`, named `SHA`.
-local function run_script(keys, args, db)
+-- Makes a function of an inline script, if it compiles. The source must compile alone first: only
+-- then is it a whole function body.
+local function compile(source)
+  local found, load = pcall(function() return loadstring end)
+  if not (found and load and load(source)) then
+    return nil
+  end
+  local chunk = load('return function(KEYS, ARGV, redis, ...) ' .. source .. '\nend', '@user_script')
+  return chunk and chunk()
+end
+
+-- Runs a user's script. The program's own stands before the guard as `script`, named `SHA`.
+local function run_script(command)
+  local db, keys, args = command[2], command[3], command[4]
+  local script, SHA = command.compiled or script, command[7] or SHA
+
   -- What the server's own handler reports: the error, and the innermost line of Lua.
   local function describe(err)
     local source, line

@@ -4,9 +4,9 @@ local ledger = KEYS[1]
 local found = redis.pcall('hmget', ledger, 'live', 'high', unpack(ARGV))
 local fenced = redis.pcall('hdel', ledger, 'live')
 if type(fenced) == 'table' then
-  return { err = 'REFUSED hdel ' .. fenced.err }
+  return { ok = '\1R hdel ' .. fenced.err }
 elseif found.err then
-  return { err = 'REFUSED hmget ' .. found.err }
+  return { ok = '\1R hmget ' .. found.err }
 end
 
 -- The count moves to `high`, so that settling can be repeated. 0 is no count: see guard.lua.

@@ -1,5 +1,5 @@
 -- Runs a batch of one short command, whose caller waits for every step of it. It answers as
--- batch.lua would, but with a lone exact integer in place of a list of one.
+-- batch.lua would, but with one exact integer in place of a list of one.
 local replies, plain = nil, false
 local reply, width = nil, head % 8192
 if full and head % 16384 < 8192 then

@@ -171,6 +171,17 @@ pub fn elements(frame: &Bytes) -> Option<Frames> {
     Some(Frames(frame.slice(frame.len() - header.rest.len()..)))
 }
 
+/// The value of `name` in a map, or in a list of names and values.
+pub fn field(fields: &Bytes, name: &str) -> Option<Bytes> {
+    let mut fields = elements(fields)?;
+    loop {
+        let (key, value) = (fields.next()?, fields.next()?);
+        if blob(&key) == Some(name.as_bytes()) {
+            return Some(value);
+        }
+    }
+}
+
 /// The words of a request: an array of bulk strings.
 #[inline]
 pub fn words(request: &[u8]) -> impl Iterator<Item = &[u8]> {

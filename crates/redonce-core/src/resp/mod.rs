@@ -1,9 +1,13 @@
 //! RESP as bytes: finding frames, looking into them, and writing requests.
 
+mod errors;
 mod frame;
 mod scanner;
 
-pub use frame::{Frames, Header, blob, elements, error_text, header, integer, short_line, words};
+pub use errors::{code, is_busy, is_demotion, is_redirect, is_transient};
+pub use frame::{
+    Frames, Header, blob, elements, error_text, field, header, integer, short_line, words,
+};
 pub use scanner::{Limits, ProtocolError, Scanner};
 
 /// Appends a line such as `*3\r\n`.

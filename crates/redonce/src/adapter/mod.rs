@@ -2,8 +2,6 @@
 //!
 //! `req_packed_commands` is hidden in redis-rs's docs and may change, so all use of it is here.
 
-mod value;
-
 use std::{borrow::Cow, pin::pin};
 
 use bytes::Bytes;
@@ -14,11 +12,12 @@ use redonce_core::{
     resp::{self, Frames},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-pub(crate) use value::{server_error, value};
 
 use crate::{
-    Client, Dedicated,
     call::{Committed, overall},
+    client::Client,
+    dedicated::Dedicated,
+    value::{server_error, value},
 };
 
 impl ConnectionLike for Client {
@@ -26,17 +25,7 @@ impl ConnectionLike for Client {
         if cmd.in_scan_mode() {
             return Box::pin(async move { self.req_packed_command(&plain(cmd)).await });
         }
-        Box::pin(async move {
-            value(
-                &self
-                    .call()
-                    .command(
-                        #[inline(always)]
-                        || command(cmd),
-                    )
-                    .await?,
-            )
-        })
+        Box::pin(async move { value(&self.call().command(&command(cmd)).await?) })
     }
 
     fn req_packed_commands<'a>(
@@ -75,7 +64,7 @@ impl Client {
         }
         let answers = self.call().pipeline(commands).await;
         match overall(commands, &answers) {
-            Some(failure) => Err(failure.into()),
+            Some(error) => Err(error.into()),
             None => values(&answers.into_iter().flatten().collect::<Vec<_>>(), offset, count),
         }
     }
@@ -97,7 +86,7 @@ impl Client {
             {
                 self.run_pipeline(inner, true, 0, 1).await
             }
-            [lone] if offset == 0 => Ok(vec![value(&self.call().command(|| lone.clone()).await?)?]),
+            [one] if offset == 0 => Ok(vec![value(&self.call().command(one).await?)?]),
             commands => self.run_pipeline(commands, false, offset, count).await,
         }
     }
@@ -105,9 +94,9 @@ impl Client {
 
 impl ConnectionLike for Dedicated {
     fn req_packed_command<'a>(&'a mut self, cmd: &'a Cmd) -> RedisFuture<'a, Value> {
-        Box::pin(
-            async move { value(&self.session.lock().await.run(&[command(&plain(cmd))]).await?[0]) },
-        )
+        Box::pin(async move {
+            value(&self.reservation.lock().await.run(&[command(&plain(cmd))]).await?[0])
+        })
     }
 
     fn req_packed_commands<'a>(
@@ -121,7 +110,7 @@ impl ConnectionLike for Dedicated {
             let requests: Vec<_> = Frames(packed.into()).collect();
             let commands: Vec<_> =
                 requests.iter().map(|request| Command::new(resp::words(request))).collect();
-            let replies = self.session.lock().await.run(&commands).await?;
+            let replies = self.reservation.lock().await.run(&commands).await?;
             if pipeline.is_transaction() {
                 executed(&replies).await
             } else {

@@ -104,7 +104,8 @@ impl Core {
         refresh: bool,
     ) {
         let (settings, began) = (&self.state.settings, clock::now());
-        let token = crate::random_name().unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        let token = crate::own_keys::random_name()
+            .unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
         let mut next_claim = began;
         let mut waited = false;
         while !leads.is_empty() {

@@ -92,7 +92,11 @@ impl State {
         let settings = client.config().cache(name).clone();
         let loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS);
         Self {
-            prefix: format!("{}cache:{}:", client.config().key_prefix(), crate::escape_name(name)),
+            prefix: format!(
+                "{}cache:{}:",
+                client.config().key_prefix(),
+                crate::own_keys::escape_name(name)
+            ),
             local: Local::new(settings.local_bytes),
             flights: Flights::default(),
             failed_loads: moka::sync::Cache::builder()
@@ -138,19 +142,11 @@ struct Core {
 
 impl Core {
     fn new(handle: &Client, state: Arc<State>) -> RedisResult<Self> {
-        let (options, settings) = (&handle.options, &handle.pool.env.settings);
-        // `with_timeout` raises a deadline too, and that is no wish to end a load.
-        let raised =
-            options.timeout >= settings.deadline && options.deadline / 3 == options.timeout;
-        let deadline =
-            (options.deadline != settings.deadline && !raised).then_some(options.deadline);
-        let mut client = match &state.settings.pool {
+        let deadline = handle.options.chosen.deadline;
+        let client = match &state.settings.pool {
             Some(pool) => handle.pool(pool)?,
             None => handle.clone(),
         };
-        if let Some(deadline) = deadline {
-            client = client.with_deadline(deadline);
-        }
         // A replica may lack an invalidation that was acknowledged.
         let client =
             client.with(|options| (options.idempotency_key, options.replicas) = (None, false));
@@ -196,14 +192,10 @@ impl Client {
 
     /// [`cache`](Self::cache), with another codec.
     pub fn cache_with_codec<T>(&self, name: &str, codec: impl Codec<T>) -> RedisResult<Cache<T>> {
-        let state = self
-            .shared
-            .caches
-            .0
-            .lock()
-            .entry(name.into())
-            .or_insert_with(|| State::new(self, name).into())
-            .clone();
+        let registry = self.shared.caches.get_or_init(|| Box::<Registry>::default());
+        let registry: &Registry = registry.downcast_ref().expect("only the cache fills it");
+        let new = || State::new(self, name).into();
+        let state = registry.0.lock().entry(name.into()).or_insert_with(new).clone();
         Ok(Cache { core: Core::new(self, state)?, codec: Arc::new(codec) })
     }
 }

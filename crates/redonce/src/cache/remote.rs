@@ -10,7 +10,7 @@ use super::{
     Core,
     entry::{Entry, millis, unix_ms},
 };
-use crate::{adapter, call::Answer, client::Client, error::Outcome};
+use crate::{call::Answer, client::Client, error::Outcome, value};
 
 const SCRIPT: &str = include_str!("entry.lua");
 
@@ -58,7 +58,7 @@ impl Core {
     /// Reads one key, in one round trip.
     pub(super) async fn look(&self, client: &Client, key: &str) -> RedisResult<Look> {
         let key = self.redis_key(key);
-        look(client.call().command(|| read(&key)).await)
+        look(client.call().command(&read(&key)).await)
     }
 
     /// Reads several, in one round trip to each node.
@@ -121,7 +121,7 @@ fn look(answer: Answer) -> RedisResult<Look> {
         Some(error) if error.starts_with(b"WRONGTYPE") => {
             Ok(Look { entry: Some(Bytes::new()), lease: None })
         }
-        Some(_) => Err(adapter::server_error(&reply)),
+        Some(_) => Err(value::server_error(&reply)),
         None => {
             let [entry, lease] = strings(&reply);
             Ok(Look { entry, lease })
@@ -133,7 +133,7 @@ fn verdict(answer: Answer) -> RedisResult<Verdict> {
     let reply = answer?;
     let [word, text] = strings(&reply);
     Ok(match (word.as_deref(), text) {
-        (None, _) => return Err(adapter::server_error(&reply)),
+        (None, _) => return Err(value::server_error(&reply)),
         (Some(b"done"), _) => Verdict::Done,
         (Some(b"entry"), Some(entry)) => Verdict::Entry(entry),
         (Some(b"failed"), Some(text)) => Verdict::Failed(String::from_utf8_lossy(&text).into()),

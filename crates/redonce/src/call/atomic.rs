@@ -1,26 +1,26 @@
 //! Calls that run whole or not at all: transactions, and calls with an idempotency key.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use redonce_core::{
-    command::{Class, Command, Flags},
-    ledger::{self, Mode, Record, Reply},
-    resp::{self, Frames},
+    command::{Command, Flags},
+    judge,
+    ledger::{self, Mode, Record, Refusal},
+    plan::{self, Fallback, Group, Way},
+    resp::Frames,
+    unanswered::{Fate, Price},
 };
 
 use super::{
     Answer, Call,
-    attempt::{Extras, Request, Way},
-    is_write,
-    plan::bare_way,
-    recover::{Next, Target, passing_error},
+    attempt::{Extras, Request},
+    run::{self, Destination, Target, Work},
 };
 use crate::{
-    Cause,
-    error::{Failure, Fault},
-    link::Miss,
-    route,
+    error::{CallError, Cause, Reason, Unanswered},
+    own_keys::OwnKeys,
+    route::{self, Router},
 };
 
 /// What group.lua says when the server's Lua can't ask the ACL, and when a key was used before.
@@ -35,196 +35,293 @@ pub(crate) enum Committed {
     Transcript(Vec<Bytes>),
 }
 
+struct Atomic<'a> {
+    commands: &'a [Command<'a>],
+    id: Option<&'a str>,
+    /// How it runs in a batch, or why it can't.
+    group: Result<Group, (String, Fallback)>,
+    /// Whether only a real `MULTI` can say if the server takes all its commands.
+    unchecked: bool,
+    rehearsal: Rehearsal,
+    /// See [`Work::rest_on`].
+    successor: Option<Arc<str>>,
+    /// Its commands' keys and its record's, where slots matter.
+    keys: Vec<Vec<u8>>,
+    committed: Option<Committed>,
+}
+
+/// A rehearsal has a real `MULTI` check the commands, and discards them. Were `MULTI` forbidden it
+/// would run them, so an empty one goes first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rehearsal {
+    Untried,
+    /// The empty one has passed.
+    Allowed,
+    /// Its replies were lost, so it is harmless only if `MULTI` is still allowed.
+    Lost,
+}
+
 impl Call<'_> {
     /// Runs a command or a pipeline once for its key. Loading scripts is no part of that.
-    pub(super) async fn idempotent(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
-        let loads =
-            commands.iter().take_while(|command| command.spec().name == "script|load").count();
-        let (loads, commands) = commands.split_at(loads);
-        let mut answers =
-            if loads.is_empty() { Vec::new() } else { Box::pin(self.general(loads, None)).await };
-        if answers.is_empty() && self.needs_source(commands) {
-            return vec![self.no_script().await];
+    pub(super) async fn idempotent(&mut self, all: &[Command<'_>], answers: &mut [Option<Answer>]) {
+        let loads = all.iter().take_while(|command| command.spec().name == "script|load").count();
+        let ((loads, commands), (loaded, answers)) =
+            (all.split_at(loads), answers.split_at_mut(loads));
+        if !loads.is_empty() {
+            self.in_span("script|load", loads, loaded).await;
+        } else if self.needs_source(commands) {
+            return answers.fill(Some(self.no_script(&commands[0]).await));
         }
-        // A lone command has no other that its refusal could leave half done.
-        let mode = if commands.len() == 1 { Mode::Rehearsed } else { Mode::Atomic };
-        match self.atomic(commands, mode).await {
-            Ok(Committed::Replies(replies) | Committed::Transcript(replies)) => {
-                answers.extend(replies.into_iter().map(Ok))
+        match self.atomic(commands, commands.len() > 1).await {
+            Ok(Committed::Replies(replies)) => answers
+                .iter_mut()
+                .zip(replies)
+                .for_each(|(answer, reply)| *answer = Some(Ok(reply))),
+            // Only a rehearsal whose `MULTI` was refused ends so: each command has run on its own.
+            Ok(Committed::Transcript(replies)) => {
+                let replies = replies.into_iter().skip(1);
+                answers
+                    .iter_mut()
+                    .zip(replies)
+                    .for_each(|(answer, reply)| *answer = Some(Ok(reply)))
             }
-            Err(failure) => answers.extend(commands.iter().map(|_| Err(failure.clone()))),
+            Err(error) => answers.fill(Some(Err(error))),
         }
-        answers
     }
 
-    /// Runs commands as `MULTI` and `EXEC` would.
-    pub(super) async fn multi(
+    /// Runs `commands` together. If they are `checked`, none runs when the server would refuse one.
+    pub(super) async fn atomic(
         &mut self,
         commands: &[Command<'_>],
-    ) -> Result<Committed, Box<Failure>> {
-        self.prepare(commands).await?;
-        self.atomic(commands, Mode::Atomic).await
-    }
+        checked: bool,
+    ) -> Result<Committed, Box<CallError>> {
+        let (pool, options) = (self.pool, self.options);
+        let mut allowed = self.allowed(pool.router.home_node());
+        allowed.clustered = pool.router.is_cluster();
+        let unfit = |at: usize| {
+            let text = "has a wrong arity, can't run in Lua, or is a script that was not loaded \
+                through this client";
+            let why = plan::fit(&commands[at], &allowed).err().unwrap_or(Fallback::Command);
+            (format!("command {} {text}", at + 1), why)
+        };
+        let mode = if checked { Mode::Atomic } else { Mode::Rehearsed };
+        let varies = |it: &Command<'_>| it.spec().has(Flags::ARITY_VARIES) && it.has_options();
+        let mut atomic = Atomic {
+            commands,
+            id: options
+                .idempotency_key
+                .as_deref()
+                .filter(|_| commands.iter().any(Command::is_write)),
+            group: plan::atomic(commands, &allowed).map(|it| Group { mode, ..it }).map_err(unfit),
+            unchecked: commands.iter().any(varies),
+            rehearsal: Rehearsal::Untried,
+            successor: None,
+            keys: Vec::new(),
+            committed: None,
+        };
+        let result = self.run(&mut atomic).await;
+        let in_doubt = atomic.successor.is_some() || atomic.rehearsal == Rehearsal::Lost;
+        result.map_err(|error| CallError { unknown: error.unknown || in_doubt, ..*error })?;
 
-    async fn atomic(
-        &mut self,
-        commands: &[Command<'_>],
-        mut mode: Mode,
-    ) -> Result<Committed, Box<Failure>> {
-        let id = self.options.idempotency_key.as_deref().filter(|_| commands.iter().any(is_write));
-        let (fitting, program) = self.wrappable(commands);
-        // Only a real `MULTI` knows whether the server will take a command that we don't know.
-        let known =
-            |command: &Command<'_>| commands.len() == 1 || !command.spec().has(Flags::UNLISTED);
-        let unfit = commands
-            .iter()
-            .enumerate()
-            .find(|&(at, command)| at >= fitting || !command.arity_holds() || !known(command));
-        let mut go_bare = unfit.map(|(at, _)| {
-            format!("command {} has a wrong arity, can't run in Lua, or is a script that was not loaded through this client", at + 1)
-        });
-        let varies = commands
-            .iter()
-            .any(|command| command.spec().has(Flags::ARITY_VARIES) && command.has_options());
-
-        loop {
-            if let (Some(_), Some(reason)) = (id, &go_bare) {
-                return Err(self.fail(Fault::refused(format_args!(
-                    "it has an idempotency key, and can't be protected: {reason}"
-                ))));
-            }
-            let slot = self.pool.router.slot_of(commands).map_err(|fault| self.fail(fault))?;
-            // A call with no key still needs one place for its record.
-            let slot = slot.or_else(|| self.pool.router.slot_of_key(id?.as_bytes()));
-            let target = self.target(slot).await?;
-            let protected = go_bare.is_none()
-                && (id.is_some() || (self.protects(&target.node) && commands.iter().any(is_write)));
-
-            if protected
-                && mode == Mode::Atomic
-                && (varies || target.node.site.rehearses.load(Relaxed))
-                && !target.asking
-            {
-                match self.rehearse(slot, commands).await? {
-                    Ok(()) => mode = Mode::Rehearsed,
-                    Err(reason) => go_bare = Some(reason),
+        let mut committed = atomic.committed.ok_or_else(|| self.fail(Cause::Closed))?;
+        match &mut committed {
+            Committed::Replies(replies) => {
+                for (command, reply) in commands.iter().zip(replies) {
+                    if command.spec().has(Flags::OVERHEARD) {
+                        // The writes have run, so a failed errand must not fail the call.
+                        *reply =
+                            self.overhear(command, reply.clone()).await.unwrap_or(reply.clone());
+                    }
                 }
-                continue;
             }
-
-            let record = id.map(|id| self.record(id, slot, commands));
-            let mut keys: Vec<_> =
-                commands.iter().flat_map(Command::keys).filter(|_| slot.is_some()).collect();
-            keys.extend(record.iter().filter(|_| slot.is_some()).map(|record| &record.key[..]));
-            let absent = slot
-                .filter(|_| !target.asking && may_delete_early(commands))
-                .map(|slot| self.own_key("none", Some(slot), ""));
-            let local_keys: Vec<_> = keys.iter().copied().chain(absent.as_deref()).collect();
-
-            let way = if protected {
-                Way::Group(program.clone(), if target.asking { Mode::Rehearsed } else { mode })
-            } else {
-                bare_way(commands)
-            };
-            if !protected && unfit.is_none() {
-                self.count_unprotected(commands);
-            }
-            let extras = Extras {
-                closed_by: Some(b"EXEC"),
-                record: record.as_ref(),
-                local_keys: &local_keys,
-            };
-            let request =
-                Request { commands, way: &way, asking: target.asking, extras: Some(&extras) };
-            let result =
-                self.send(&target.node, request).await.and_then(|frames| match protected {
-                    true => self.read_group(commands, &frames),
-                    false => read_transcript(frames, &target),
-                });
-            match result {
-                Ok(committed) => return Ok(committed),
-                Err(Miss::Refused(refusal)) if refusal.error == REUSED => {
-                    let fault =
-                        Fault::new(Cause::KeyReused, "it was used for a call with other arguments");
-                    return Err(self.end(fault, false, &target.node.site));
-                }
-                Err(Miss::Refused(refusal)) if refusal.error == UNCHECKED => {
-                    self.attempts -= 1;
-                    go_bare = self.start_rehearsing(slot, &target).await?.err();
-                }
-                Err(miss) => match self.recover(miss, &target, &keys).await? {
-                    Next::Again => {}
-                    Next::Bare(reason) => go_bare = Some(reason),
-                },
+            Committed::Transcript(replies) => {
+                let own = OwnKeys::of(&pool.env.config);
+                replies.last_mut().into_iter().for_each(|exec| own.hide_in_exec(commands, exec));
             }
         }
-    }
-
-    /// Has a real `MULTI` check the commands, and discards them.
-    async fn rehearse(
-        &mut self,
-        slot: Option<u16>,
-        commands: &[Command<'_>],
-    ) -> Result<Result<(), String>, Box<Failure>> {
-        if let Err(reason) = self.may_rehearse(slot).await? {
-            return Ok(Err(reason));
-        }
-        let frames = self.inquire(slot, commands, Some(b"DISCARD")).await?;
-        Ok(first_error(Frames(frames)))
-    }
-
-    async fn start_rehearsing(
-        &mut self,
-        slot: Option<u16>,
-        target: &Target,
-    ) -> Result<Result<(), String>, Box<Failure>> {
-        let allowed = self.may_rehearse(slot).await?;
-        target.node.site.rehearses.store(allowed.is_ok(), Relaxed);
-        Ok(allowed)
-    }
-
-    /// Were `MULTI` forbidden, a rehearsal would run the commands. The `EXEC` cleans up if `DISCARD` is.
-    async fn may_rehearse(
-        &mut self,
-        slot: Option<u16>,
-    ) -> Result<Result<(), String>, Box<Failure>> {
-        if self.pool.router.primary_now(slot).is_some_and(|node| node.site.rehearses.load(Relaxed))
-        {
-            return Ok(Ok(()));
-        }
-        let frames = self.inquire(slot, &[Command::new([&b"DISCARD"[..]])], Some(b"EXEC")).await?;
-        Ok(first_error(Frames(frames).take(2)))
-    }
-
-    fn record(&self, id: &str, slot: Option<u16>, commands: &[Command<'_>]) -> Record {
-        let ttl_ms = (self.pool.env.settings.idempotency_ttl.as_millis() as u64).max(1);
-        Record {
-            key: self.own_key("once", slot, id),
-            fingerprint: ledger::fingerprint(commands),
-            ttl_ms,
-        }
+        Ok(committed)
     }
 
     fn own_key(&self, kind: &str, slot: Option<u16>, name: &str) -> Vec<u8> {
         let tag = slot.map(|slot| route::tag(slot) + ":").unwrap_or_default();
         format!("{}{kind}:{tag}{name}", self.pool.env.config.key_prefix()).into()
     }
+}
 
-    fn read_group(&self, commands: &[Command<'_>], frame: &Bytes) -> Result<Committed, Miss> {
-        let mut frames = resp::elements(frame).into_iter().flatten();
-        let read = |(at, command)| match frames
-            .next()
-            .map(|frame| Reply::restore(command, frame, self.pool.env.connector.resp3))
-        {
-            Some(Reply::Exact(reply)) => Ok(reply),
-            Some(Reply::Refused(reason)) if at == 0 => Err(Miss::refused(reason)),
-            Some(Reply::Refused(reason)) => Err(Miss::unknown(
-                Fault::refused(format_args!("only its first {at} commands ran: {reason}")),
-                None,
-            )),
-            Some(Reply::Lost) | None => Err(Miss::unknown(Cause::ReceiptLost, None)),
+impl Atomic<'_> {
+    fn slot(&self, router: &Router) -> Result<Option<u16>, Reason> {
+        // A call with no key still needs one place for its record.
+        Ok(router.slot_of(self.commands)?.or_else(|| router.slot_of_key(self.id?.as_bytes())))
+    }
+
+    async fn rehearse(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> Result<(), Unanswered> {
+        let site = &target.node.site;
+        let is_real = match self.rehearsal {
+            // A repeat of an idempotent call has more to lose than the round trip.
+            Rehearsal::Untried => site.takes_multi.load(Relaxed) && self.id.is_none(),
+            rehearsal => rehearsal == Rehearsal::Allowed,
         };
-        commands.iter().enumerate().map(read).collect::<Result<_, _>>().map(Committed::Replies)
+        let commands = if is_real { self.commands } else { &[] };
+        // If `DISCARD` is forbidden, that spoils the transaction, and `EXEC` cleans up.
+        let extras = Extras { closed_by: &[b"DISCARD", b"EXEC"], ..Extras::default() };
+        let request =
+            Request { extras: Some(&extras), ..Request::new(commands, &Way::Read, target) };
+        let replies = call.send(&target.node, request).await.inspect_err(|unanswered| {
+            let unsent = matches!(&unanswered.fate, Fate::NotRun(reason, price) if *price == Price::Backoff
+                || matches!(reason.cause, Cause::BreakerOpen | Cause::QueueFull | Cause::PoolTimeout));
+            if is_real && !unsent {
+                self.rehearsal = Rehearsal::Lost;
+            }
+        })?;
+        let mut replies: Vec<_> = Frames(replies).collect();
+        let opened = replies[0].starts_with(b"+");
+        site.takes_multi.store(opened, Relaxed);
+        if is_real && !opened {
+            // The commands have run as they would on a direct connection, and must not run again.
+            replies.remove(replies.len() - 2);
+            return self.commit_bare(replies, target);
+        }
+        replies.pop();
+        if let Some(error) = replies.iter().find_map(|it| judge::passing_error(it, site.routed)) {
+            return Err(Fate::Deferred(error).into());
+        }
+        call.attempts -= 1;
+        match (replies.iter().find_map(|reply| Refusal::of(reply, "")), &mut self.group) {
+            (Some(Refusal { error, .. }), _) if self.rehearsal == Rehearsal::Lost => {
+                let text = format!("MULTI was forbidden while a transaction was checked: {error}");
+                return Err(Fate::Unknown(Reason::refused(text)).into());
+            }
+            (Some(refusal), group) => *group = Err((refusal.error, Fallback::Refused)),
+            (None, Ok(group)) if is_real => group.mode = Mode::Rehearsed,
+            (None, _) => self.rehearsal = Rehearsal::Allowed,
+        }
+        Ok(())
+    }
+
+    fn commit_bare(&mut self, replies: Vec<Bytes>, target: &Target<'_>) -> Result<(), Unanswered> {
+        match judge::transcript(&replies, target.node.site.routed) {
+            Some(error) => return Err(Fate::Deferred(error).into()),
+            None => self.committed = Some(Committed::Transcript(replies)),
+        }
+        Ok(())
+    }
+
+    async fn run_bare(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> Result<(), Unanswered> {
+        // With a wrong arity in it, nothing runs.
+        if self.commands.iter().all(Command::arity_holds) {
+            let why = self.group.as_ref().err().map_or(Fallback::NoLedger, |(_, why)| *why);
+            call.count_fallbacks(&target.node, self.commands, why);
+        }
+        let (way, extras) =
+            (Way::bare(self.commands), Extras { closed_by: &[b"EXEC"], ..Extras::default() });
+        let request =
+            Request { extras: Some(&extras), ..Request::new(self.commands, &way, target) };
+        let replies = match call.may_use_replica(&request) {
+            true => call.read_from_replica(&target.node, request).await?,
+            false => call.send(&target.node, request).await?,
+        };
+        self.commit_bare(Frames(replies).collect(), target)
+    }
+
+    async fn run_in_batch(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+        slot: Option<u16>,
+        mut group: Group,
+    ) -> Result<(), Unanswered> {
+        let (commands, env) = (self.commands, &call.pool.env);
+        let record = self.id.map(|id| Record {
+            key: call.own_key("once", slot, id),
+            fingerprint: ledger::fingerprint(commands),
+            ttl_ms: (env.settings.idempotency_ttl.as_millis() as u64).max(1),
+        });
+        let keys =
+            commands.iter().flat_map(Command::keys).chain(record.iter().map(|it| &it.key[..]));
+        self.keys = keys.filter(|_| slot.is_some()).map(Vec::from).collect();
+        let checks_absent = slot.is_some() && !target.asking && may_delete_early(commands);
+        let absent = checks_absent.then(|| call.own_key("none", slot, ""));
+        let local_keys: Vec<_> = self.keys.iter().chain(&absent).map(Vec::as_slice).collect();
+        if target.asking {
+            group.mode = Mode::Rehearsed;
+        }
+
+        let (inline, way) = (group.inline.clone(), Way::Group(group));
+        let extras = Extras { closed_by: &[], record: record.as_ref(), local_keys: &local_keys };
+        let request = Request { extras: Some(&extras), ..Request::new(commands, &way, target) };
+        let frame = call.send(&target.node, request).await?;
+        match judge::group(commands, &frame, env.connector.resp3) {
+            Ok(replies) => self.committed = Some(Committed::Replies(replies)),
+            Err(Fate::Refused(refusal)) if refusal.error == REUSED => {
+                let text = "a call with this id has run, and this one was not run again. The two \
+                    differ in their arguments, or only in the order of them, as a HashMap's fields can";
+                return Err(Fate::NotRun(Reason::new(Cause::KeyReused, text), Price::Never).into());
+            }
+            Err(Fate::Refused(refusal)) if refusal.error == UNCHECKED => {
+                call.attempts -= 1;
+                target.node.site.rehearses.store(true, Relaxed);
+                return Ok(());
+            }
+            Err(fate) => return Err(fate.into()),
+        }
+        // A repeat gets its replies from the record, and compiles nothing.
+        if self.id.is_none() {
+            inline.iter().for_each(|(_, script)| call.pool.scripts.ran_inline(script));
+        }
+        Ok(())
+    }
+}
+
+impl Work for Atomic<'_> {
+    fn destination(&self, router: &Router) -> Option<Destination<'_>> {
+        self.committed.is_none().then(|| Destination::Slot(self.slot(router).unwrap_or(None)))
+    }
+
+    async fn attempt(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> Result<(), Unanswered> {
+        let (site, refuse) = (&target.node.site, |reason| Fate::NotRun(reason, Price::Never));
+        let slot = self.slot(&call.pool.router).map_err(refuse)?;
+        run::heed(self.successor.as_ref(), target)?;
+        let protects =
+            call.allowed(&target.node).ledger && self.commands.iter().any(Command::is_write);
+        match (&self.group, self.id) {
+            (Err((why, _)), Some(_)) => {
+                let text = format!("it has an idempotency key, and can't be protected: {why}");
+                Err(refuse(Reason::refused(text)).into())
+            }
+            _ if self.rehearsal == Rehearsal::Lost => self.rehearse(call, target).await,
+            (Ok(group), id) if id.is_some() || protects => {
+                let unchecked = self.unchecked || site.rehearses.load(Relaxed);
+                match unchecked && group.mode == Mode::Atomic && !target.asking {
+                    true => self.rehearse(call, target).await,
+                    false => self.run_in_batch(call, target, slot, group.clone()).await,
+                }
+            }
+            _ => self.run_bare(call, target).await,
+        }
+    }
+
+    fn keys(&self) -> Vec<&[u8]> {
+        self.keys.iter().map(Vec::as_slice).collect()
+    }
+
+    fn fall_back(&mut self, _: &Call<'_>, refusal: Refusal) {
+        self.group = Err((refusal.error, Fallback::Refused));
+    }
+
+    fn rest_on(&mut self, successor: &Arc<str>) {
+        self.successor.get_or_insert_with(|| successor.clone());
     }
 }
 
@@ -234,33 +331,7 @@ fn may_delete_early(commands: &[Command<'_>]) -> bool {
     let may_delete = |command: &Command<'_>| {
         let moves = matches!(command.spec().name, "lmove" | "rpoplpush")
             || command.spec().name.ends_with("store");
-        command.class() != Class::Read && (moves || !command.spec().has(Flags::GROWS))
+        command.is_write() && (moves || !command.spec().has(Flags::GROWS))
     };
     commands.split_last().is_some_and(|(_, earlier)| earlier.iter().any(may_delete))
-}
-
-/// A transaction that was aborted by a passing error can be tried again.
-fn read_transcript(frames: Bytes, target: &Target) -> Result<Committed, Miss> {
-    let frames: Vec<_> = Frames(frames).collect();
-    let opened = frames.first().is_some_and(|multi| multi.starts_with(b"+"));
-    let all_refused = || {
-        frames[..frames.len() - 1].iter().all(|frame| passing_error(frame, &target.node).is_some())
-    };
-    let aborted =
-        frames.last().is_some_and(|exec| exec.starts_with(b"-")) && (opened || all_refused());
-    let why = |frame: &Bytes| {
-        let reason = frame.strip_prefix(b"-EXECABORT Transaction discarded because of: ");
-        passing_error(
-            &reason.map_or_else(|| frame.to_vec(), |reason| [b"-", reason].concat()),
-            &target.node,
-        )
-    };
-    match frames.iter().filter(|_| aborted).find_map(why) {
-        Some(error) => Err(Miss::Answered(error)),
-        None => Ok(Committed::Transcript(frames)),
-    }
-}
-
-fn first_error(mut frames: impl Iterator<Item = Bytes>) -> Result<(), String> {
-    frames.find_map(|frame| resp::error_text(&frame).map(ledger::plain_text)).map_or(Ok(()), Err)
 }

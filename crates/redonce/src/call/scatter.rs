@@ -9,8 +9,13 @@ use redonce_core::{
     resp::{self, write_bulk, write_header},
 };
 
-use super::{Answer, Call, check, overall};
-use crate::{pool::Node, route::slot};
+use super::{Answer, Call, check, overall, run::Destination};
+use crate::{
+    clock,
+    error::{CallError, Cause},
+    node::Node,
+    route::slot,
+};
 
 /// A cursor over the cluster is a node's cursor times this, plus the node's number.
 const CURSOR_NODES: u64 = 1024;
@@ -19,33 +24,30 @@ const CURSOR_NODES: u64 = 1024;
 type Parts = Vec<(usize, Vec<usize>)>;
 
 impl Call<'_> {
-    pub(super) async fn scatter(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
-        let checked = commands.iter().try_for_each(|command| check(self.pool, command));
-        let ready = match checked {
-            Ok(()) => self.target(None).await,
-            Err(fault) => Err(self.fail(fault)),
+    pub(super) async fn scatter(
+        &mut self,
+        commands: &[Command<'_>],
+        answers: &mut [Option<Answer>],
+    ) {
+        // Some may have passed while the server was not yet known to be a cluster's.
+        let ready = match commands.iter().try_for_each(|command| check(self.pool, command)) {
+            Ok(()) => self.target(Destination::Slot(None)).await,
+            Err(reason) => Err(self.fail(reason)),
         };
-        if let Err(failure) = ready {
-            return vec![Err(failure); commands.len()];
-        }
+        let mut stopped = ready.err();
+        let mut answers = answers.iter_mut();
         // What goes to every node keeps its order with everything else.
-        let router = &self.pool.router;
-        let mut answers = Vec::with_capacity(commands.len());
-        for run in commands.chunk_by(|a, b| !router.may_scatter(a) && !router.may_scatter(b)) {
-            if let Some(mut failure) = overall(commands, &answers) {
-                failure.unknown = false;
-                answers.resize(commands.len(), Err(Box::new(failure)));
-                break;
-            }
-            match run {
-                [scan] if scan.spec().name == "scan" => answers.push(self.scan(scan).await),
-                [command] if router.may_scatter(command) => {
-                    answers.push(self.on_every_node(command).await)
-                }
-                _ => answers.extend(self.by_node(run).await),
-            }
+        for run in commands.chunk_by(|a, b| !a.is_for_every_node() && !b.is_for_every_node()) {
+            let got = match (run, &stopped) {
+                (_, Some(error)) => vec![Err(error.clone()); run.len()],
+                ([scan], _) if scan.spec().name == "scan" => vec![self.scan(scan).await],
+                ([one], _) if one.is_for_every_node() => vec![self.on_every_node(one).await],
+                _ => self.by_node(run).await,
+            };
+            stopped = overall(run, &got).map(|error| CallError { unknown: false, ..error }.into());
+            got.into_iter().zip(&mut answers).for_each(|(got, answer)| *answer = Some(got));
         }
-        answers
+        self.latest = clock::now();
     }
 
     async fn by_node(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
@@ -65,14 +67,15 @@ impl Call<'_> {
             group.push(piece.clone());
         }
         let run = async |(places, group): (Vec<usize>, Vec<Command<'_>>)| {
-            let mut part = self.fork();
-            let answers = part.sequence(&group, None, None).await.unwrap_or_default();
-            (places.into_iter().zip(answers), part.blocked)
+            let (mut part, mut answers) = (self.fork(), vec![None; group.len()]);
+            part.sequence(&group, &mut answers, None).await;
+            (places.into_iter().zip(answers.into_iter().flatten()), part)
         };
         let mut answers = BTreeMap::new();
-        for (part, blocked) in join_all(groups.into_values().map(run)).await {
-            answers.extend(part);
-            self.blocked |= blocked;
+        for (got, part) in join_all(groups.into_values().map(run)).await {
+            answers.extend(got);
+            (self.blocked, self.deadline) =
+                (self.blocked | part.blocked, self.deadline.max(part.deadline));
         }
 
         let gather = |(command, parts): (&Command<'_>, Parts)| {
@@ -89,10 +92,9 @@ impl Call<'_> {
     }
 
     async fn on(&self, node: &Arc<Node>, command: &Command<'_>) -> Answer {
-        let answers = self.fork().sequence(std::slice::from_ref(command), Some(node), None).await;
-        answers
-            .and_then(|mut answers| answers.pop())
-            .unwrap_or_else(|| Err(self.fail(crate::Cause::Unavailable)))
+        let mut answer = [None];
+        self.fork().sequence(std::slice::from_ref(command), &mut answer, Some(node)).await;
+        answer[0].take().unwrap_or_else(|| Err(self.fail(Cause::Unavailable)))
     }
 
     /// Walks the primaries one after another, behind one cursor.
@@ -151,8 +153,8 @@ fn split<'c>(command: &Command<'c>, pieces: &mut Vec<Command<'c>>) -> Parts {
 
 /// The reply that one server would have given.
 fn merge(command: &Command<'_>, answers: Vec<Answer>, positions: &[Vec<usize>]) -> Answer {
-    if let Some(failure) = overall(&vec![command.clone(); answers.len()], &answers) {
-        return Err(Box::new(failure));
+    if let Some(error) = overall(&vec![command.clone(); answers.len()], &answers) {
+        return Err(Box::new(error));
     }
     let replies: Vec<_> = answers.into_iter().flatten().collect();
     let error = replies.iter().find(|reply| resp::error_text(reply).is_some());

@@ -1,285 +1,298 @@
-//! Runs commands in order, in as few attempts as their kinds allow. What ran is never resent.
+//! Commands that run in order, in as few attempts as their kinds allow. What ran is never resent.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use redonce_core::{
-    command::{Class, Command},
-    ledger::Reply,
+    command::{Class, Command, Flags},
+    judge::{self, Ruling},
+    ledger::{Refusal, Reply},
+    plan::{self, Fallback, Way},
     resp::{self, Frames},
+    unanswered::{Fate, Symptom},
 };
 
 use super::{
     Answer, Call,
-    attempt::{Request, Way},
-    is_write,
-    plan::bare_way,
-    recover::{Next, Target, passing_error},
+    attempt::Request,
+    run::{self, Destination, Target, Work},
 };
-use crate::{Cause, Writes, error::Failure, link::Miss, pool::Node, route::is_redirect};
+use crate::{
+    error::{CallError, Unanswered},
+    node::Node,
+    route::Router,
+};
 
-/// A first attempt with all the commands, which was made before the sequence began.
-pub(super) type Tried = (Arc<Node>, Way, Result<Bytes, Miss>);
+/// The most commands that one plan looks at, so that many short steps don't each scan them all.
+const HORIZON: usize = 16_384;
 
-/// The commands that have no reply yet, in order.
-struct Work<'c> {
-    commands: Vec<Command<'c>>,
-    /// For each, its place among the answers.
-    places: Vec<usize>,
-    /// Where they start in the two lists.
+pub(super) struct Sequence<'s, 'c> {
+    /// Those from `next` on are open, in their order.
+    commands: Cow<'s, [Command<'c>]>,
     next: usize,
-    answers: Vec<Option<Answer>>,
+    /// How many of them the last attempt took and left unanswered.
+    sent: usize,
+    answers: &'s mut [Option<Answer>],
+    /// The one node that it is for, whatever its keys.
+    only: Option<&'s Arc<Node>>,
+    /// Whether commands were routed by slot when it began.
+    by_slot: bool,
+    /// Whether the next command goes bare, since Lua has refused it.
+    refused: bool,
+    marks: Option<Box<Marks>>,
 }
 
-impl<'c> Work<'c> {
-    fn left(&self) -> &[Command<'c>] {
-        &self.commands[self.next..]
+/// What only a sequence with a troubled past needs, for each of its `commands`.
+struct Marks {
+    /// Its place among the answers, which is its own until later commands are answered before it.
+    places: Vec<usize>,
+    /// See [`Work::rest_on`].
+    successors: Vec<Option<Arc<str>>>,
+}
+
+impl<'s, 'c> Sequence<'s, 'c> {
+    pub(super) fn new(
+        call: &Call<'_>,
+        commands: &'s [Command<'c>],
+        answers: &'s mut [Option<Answer>],
+    ) -> Self {
+        debug_assert_eq!(commands.len(), answers.len());
+        let (commands, by_slot) = (Cow::Borrowed(commands), call.pool.router.is_cluster());
+        Self {
+            commands,
+            next: 0,
+            sent: 0,
+            answers,
+            only: None,
+            by_slot,
+            refused: false,
+            marks: None,
+        }
     }
 
-    /// Takes the answers to the first commands left. Those without one stay, in order.
-    fn record(&mut self, answers: Vec<Option<Answer>>) {
-        let mut next = self.next + answers.len();
-        for (at, answer) in (self.next..next).zip(answers).rev() {
-            if answer.is_some() {
-                self.answers[self.places[at]] = answer;
-            } else {
-                next -= 1;
-                self.commands.swap(at, next);
-                self.places.swap(at, next);
+    /// Gives the open commands the error that ended the call, each with what is true of it.
+    pub(super) fn finish(mut self, result: Result<(), Box<CallError>>) {
+        let Err(error) = result else { return };
+        for at in self.next..self.commands.len() {
+            // Until a successor has taken a write, nothing shows that it still owns the keys.
+            let in_doubt =
+                (error.unknown && at < self.next + self.sent) || self.successor(at).is_some();
+            let unknown = in_doubt && self.commands[at].is_write();
+            self.answer(at, Err(Box::new(CallError { unknown, ..(*error).clone() })));
+        }
+    }
+
+    fn answer(&mut self, at: usize, answer: Answer) {
+        let place = self.marks.as_ref().map_or(at, |marks| marks.places[at]);
+        debug_assert!(self.answers[place].is_none(), "what ran is never sent again");
+        self.answers[place] = Some(answer);
+    }
+
+    fn successor(&self, at: usize) -> Option<&Arc<str>> {
+        self.marks.as_ref()?.successors[at].as_ref()
+    }
+
+    fn marks(&mut self) -> &mut Marks {
+        let count = self.commands.len();
+        let new =
+            || Box::new(Marks { places: (0..count).collect(), successors: vec![None; count] });
+        self.marks.get_or_insert_with(new)
+    }
+
+    /// How many of the open commands the next attempt takes, and how.
+    fn plan(&mut self, call: &Call<'_>, target: &Target<'_>) -> (usize, Way) {
+        let (open, node) = (&self.commands[self.next..], &**target.node);
+        let most = if self.refused || target.asking { 1 } else { open.len().min(HORIZON) };
+        let mut allowed = call.allowed(node);
+        allowed.ledger &= !std::mem::take(&mut self.refused);
+        let (mut count, mut way) = plan::next(&open[..most], &allowed);
+        if count > 1 && node.site.routed && self.only.is_none() {
+            // They were put together by an earlier map.
+            let router = &call.pool.router;
+            let is_here = |command: &&Command<'_>| {
+                let slot = router.slot_of(std::slice::from_ref(*command)).unwrap_or(None);
+                router.primary_now(slot).is_some_and(|owner| Arc::ptr_eq(&owner, &target.node))
+            };
+            let here = 1 + open[1..count].iter().take_while(is_here).count();
+            if here < count {
+                (count, way) = plan::next(&open[..here], &allowed);
             }
         }
-        self.next = next;
+        if matches!(way, Way::Bare) {
+            call.count_fallbacks(node, &open[..count], Fallback::Refused);
+        }
+        (count, way)
     }
 
-    /// Ends the work. Only the writes among the first `sent` commands can be in doubt.
-    fn fail(&mut self, failure: &Failure, sent: usize) {
-        let verdict = |(at, command)| {
-            let unknown = failure.unknown && at < sent && is_write(command);
-            Some(Err(Box::new(Failure { unknown, ..failure.clone() })))
+    /// Takes the answers out of the replies to the last attempt.
+    fn rule<'f>(
+        &'f mut self,
+        call: &'f mut Call<'_>,
+        target: &'f Target<'_>,
+        way: &'f Way,
+        replies: Bytes,
+    ) -> BoxFuture<'f, Result<(), Unanswered>> {
+        Box::pin(async move {
+            let (sent, site) = (std::mem::take(&mut self.sent), &target.node.site);
+            let (commands, resp3) = (&self.commands[self.next..][..sent], site.env.connector.resp3);
+            let (rulings, fate) = match way {
+                Way::Ungrouped | Way::Group(_) => {
+                    // A group whose replies were too large to keep has one note in place of its list.
+                    let list = matches!(way, Way::Group(_)).then(|| resp::elements(&replies));
+                    let replies = list.flatten().unwrap_or(Frames(replies));
+                    let (rulings, refusal) = judge::batch(commands, replies, resp3);
+                    (rulings, refusal.map(Fate::Refused))
+                }
+                _ if !Frames(replies.clone()).any(|reply| reply.starts_with(b"-")) => {
+                    (Frames(replies).map(Ruling::Answered).collect(), None)
+                }
+                _ => {
+                    let mut read = Vec::with_capacity(sent);
+                    for (command, reply) in commands.iter().zip(Frames(replies)) {
+                        let error = call.believed_error(command, &reply, target).await;
+                        read.push((reply, error));
+                    }
+                    let (rulings, error) = judge::bare(commands, read, site.routed);
+                    (rulings, error.map(Fate::Deferred))
+                }
+            };
+            if let Way::Group(group) = way {
+                let ran = group.inline.iter().filter(|(at, _)| *at < rulings.len());
+                ran.for_each(|(_, script)| call.pool.scripts.ran_inline(script));
+            }
+
+            // From the last to the first, so that those which stay open close up in their order.
+            let (first, mut next) = (self.next, self.next + rulings.len());
+            for (at, ruling) in (first..next).zip(rulings).rev() {
+                match ruling {
+                    Ruling::Answered(reply) if self.commands[at].spec().has(Flags::OVERHEARD) => {
+                        let reply = call.overhear(&self.commands[at], reply).await;
+                        self.answer(at, reply);
+                    }
+                    Ruling::Answered(reply) => self.answer(at, Ok(reply)),
+                    Ruling::Lost => {
+                        let mut error = call.end(Symptom::ReplyNotKept.into(), true, site);
+                        error.unknown = self.commands[at].is_write();
+                        self.answer(at, Err(error));
+                    }
+                    Ruling::Open => {
+                        next -= 1;
+                        self.swap(at, next);
+                    }
+                }
+            }
+            self.next = next;
+            (next > first).then(|| call.progressed());
+            fate.map_or(Ok(()), |fate| Err(fate.into()))
+        })
+    }
+
+    fn swap(&mut self, a: usize, b: usize) {
+        if a != b {
+            self.commands.to_mut().swap(a, b);
+            self.marks().places.swap(a, b);
+            self.marks().successors.swap(a, b);
+        }
+    }
+}
+
+impl Work for Sequence<'_, '_> {
+    fn destination(&self, router: &Router) -> Option<Destination<'_>> {
+        let command = self.commands.get(self.next)?;
+        if let Some(node) = self.only {
+            return Some(Destination::Node(node));
+        }
+        // Commands that need splitting are left whole, unless some have run.
+        let slot = router.slot_of(std::slice::from_ref(command));
+        let splits = slot.is_err() || router.is_cluster() != self.by_slot;
+        (!splits || self.next > 0).then(|| Destination::Slot(slot.unwrap_or(None)))
+    }
+
+    async fn attempt(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> Result<(), Unanswered> {
+        let (count, way) = self.plan(call, target);
+        if let Some(marks) = &self.marks {
+            self.sent = 0;
+            let successors = &marks.successors[self.next..][..count];
+            successors.iter().try_for_each(|successor| run::heed(successor.as_ref(), target))?;
+        }
+        self.sent = count;
+        let request = Request::new(&self.commands[self.next..][..count], &way, target);
+        let replies = match way {
+            Way::Wait(time) => call.wait(target, &request.commands[0], time).await?,
+            _ if call.may_use_replica(&request) => {
+                call.read_from_replica(&target.node, request).await?
+            }
+            _ => call.send(&target.node, request).await?,
         };
-        self.record(self.left().iter().enumerate().map(verdict).collect());
+        let spec = request.commands[0].spec();
+        let is_answer = match way {
+            Way::Ungrouped => Reply::is_exact(spec, &replies),
+            Way::Group(_) => false,
+            _ => count == 1 && !replies.starts_with(b"-") && !spec.has(Flags::OVERHEARD),
+        };
+        if !is_answer {
+            return self.rule(call, target, &way, replies).await;
+        }
+        self.answer(self.next, Ok(replies));
+        (self.next, self.sent) = (self.next + 1, 0);
+        call.progressed();
+        Ok(())
+    }
+
+    fn keys(&self) -> Vec<&[u8]> {
+        self.commands[self.next].keys().collect()
+    }
+
+    fn fall_back(&mut self, call: &Call<'_>, refusal: Refusal) {
+        let command = &self.commands[self.next];
+        if command.spec().has(Flags::UNLISTED) && refusal.is_about_the_command() {
+            call.pool.catalog.learn(command, command.spec().without_lua());
+        }
+        self.refused = true;
+    }
+
+    fn rest_on(&mut self, successor: &Arc<str>) {
+        let sent = self.next..self.next + self.sent;
+        for mark in &mut self.marks().successors[sent] {
+            mark.get_or_insert_with(|| successor.clone());
+        }
     }
 }
 
 impl Call<'_> {
-    /// Runs `commands` on `fixed`, or else wherever their keys are. It returns `None`, with
-    /// nothing sent, when the server has just turned out to be part of a cluster.
+    /// Runs `commands` on `only`, or else wherever their keys are.
     pub(super) async fn sequence(
         &mut self,
         commands: &[Command<'_>],
-        fixed: Option<&Arc<Node>>,
-        mut tried: Option<Box<Tried>>,
-    ) -> Option<Vec<Answer>> {
-        if fixed.is_none() && self.needs_source(commands) {
-            return Some(vec![self.no_script().await]);
-        }
-        let answers = commands.iter().map(|_| None).collect();
-        let mut work = Work {
-            commands: commands.into(),
-            places: (0..commands.len()).collect(),
-            next: 0,
-            answers,
-        };
-        let (mut go_bare, mut sent) = (false, 0);
-        while !work.left().is_empty() {
-            let (target, way, result) = match tried.take() {
-                Some(tried) => {
-                    sent = commands.len();
-                    (Target { node: tried.0, asking: false }, tried.1, tried.2)
-                }
-                None => match self.step(work.left(), fixed, std::mem::take(&mut go_bare)).await {
-                    Ok((target, way, count, result)) => {
-                        sent = count;
-                        (target, way, result)
-                    }
-                    Err(failure) => {
-                        work.fail(&failure, sent);
-                        break;
-                    }
-                },
-            };
-            let miss = match result {
-                Err(miss) => miss,
-                Ok(frames) => {
-                    let (before, taken) = (work.next, &work.left()[..sent]);
-                    let (answers, miss) = match way {
-                        Way::Lone | Way::Group(..) => self.read_batch(taken, &way, frames, &target),
-                        _ => self.read_bare(taken, frames, &target).await,
-                    };
-                    work.record(answers);
-                    if work.next > before {
-                        self.progressed();
-                    }
-                    sent = 0;
-                    let Some(miss) = miss else { continue };
-                    miss
-                }
-            };
-            let keys: Vec<_> = work.left()[0].keys().collect();
-            match self.recover(miss, &target, &keys).await {
-                Err(failure) => work.fail(&failure, sent),
-                Ok(Next::Bare(_)) => go_bare = true,
-                Ok(Next::Again)
-                    if work.next == 0
-                        && self.pool.router.is_cluster()
-                        && !target.node.site.place.is_routed() =>
-                {
-                    return None;
-                }
-                Ok(Next::Again) => {}
-            }
-        }
-        Some(work.answers.into_iter().flatten().collect())
+        answers: &mut [Option<Answer>],
+        only: Option<&Arc<Node>>,
+    ) {
+        let mut sequence = Sequence { only, ..Sequence::new(self, commands, answers) };
+        let result = self.run(&mut sequence).await;
+        sequence.finish(result);
     }
 
-    /// Sends as many of `commands` as go together, and says how many that were.
-    async fn step(
+    /// The "not here" or "not now" in a bare command's reply. A script can return any error after
+    /// it has written, so its words prove nothing: its redirect counts if a read of its keys gets one.
+    async fn believed_error(
         &mut self,
-        commands: &[Command<'_>],
-        fixed: Option<&Arc<Node>>,
-        go_bare: bool,
-    ) -> Result<(Target, Way, usize, Result<Bytes, Miss>), Box<Failure>> {
-        let router = &self.pool.router;
-        let slot_of = |command| router.slot_of(std::slice::from_ref(command)).unwrap_or(None);
-        let target = match fixed {
-            Some(node) => Target { node: node.clone(), asking: false },
-            None => self.target(slot_of(&commands[0])).await?,
-        };
-        let goes_along = |command| {
-            fixed.is_some()
-                || router
-                    .primary_now(slot_of(command))
-                    .is_some_and(|node| Arc::ptr_eq(&node, &target.node))
-        };
-        let most = if go_bare || target.asking {
-            1
-        } else {
-            1 + commands[1..].iter().take_while(|&command| goes_along(command)).count()
-        };
-        let (count, way) = if go_bare {
-            (1, bare_way(&commands[..1]))
-        } else {
-            self.plan(&target.node, &commands[..most])
-        };
-        let commands = &commands[..count];
-        if matches!(way, Way::Bare) && (go_bare || !self.protects(&target.node)) {
-            self.count_unprotected(commands);
-        }
-        let request = Request { asking: target.asking, ..Request::new(commands, &way) };
-        let result = self.send(&target.node, request).await;
-        Ok((target, way, count, result))
-    }
-
-    /// Counts the writes that go bare though they were to be protected.
-    pub(super) fn count_unprotected(&self, commands: &[Command<'_>]) {
-        if self.pool.env.settings.writes == Writes::ExactlyOnce {
-            let protectable = |command: &&Command<'_>| {
-                matches!(command.class(), Class::Write | Class::Script) && command.arity_holds()
-            };
-            self.pool
-                .env
-                .observer
-                .unprotected
-                .add(commands.iter().filter(protectable).count() as u64);
-        }
-    }
-
-    /// A batch's answers stop at the first command that Lua refused.
-    fn read_batch(
-        &self,
-        commands: &[Command<'_>],
-        way: &Way,
-        frame: Bytes,
-        target: &Target,
-    ) -> (Vec<Option<Answer>>, Option<Miss>) {
-        // A group whose replies were too large to keep has one note in place of its list.
-        let frames = match way {
-            Way::Group(..) => resp::elements(&frame).unwrap_or(Frames(Bytes::new())),
-            _ => Frames(frame),
-        };
-        let mut answers = Vec::with_capacity(commands.len());
-        for (command, frame) in commands.iter().zip(frames) {
-            answers.push(Some(
-                match Reply::restore(command, frame, self.pool.env.connector.resp3) {
-                    Reply::Exact(reply) => Ok(reply),
-                    Reply::Lost => Err(self.lost(target)),
-                    Reply::Refused(reason) => return (answers, Some(Miss::refused(reason))),
-                },
-            ));
-        }
-        answers.resize_with(commands.len(), || Some(Err(self.lost(target))));
-        (answers, None)
-    }
-
-    pub(super) fn lost(&self, target: &Target) -> Box<Failure> {
-        self.end(Cause::ReceiptLost.into(), true, &target.node.site)
-    }
-
-    /// A command that was told "not here" or "not now" stays to be done, unless a later one that
-    /// it must precede has run. Then that error is its answer.
-    async fn read_bare(
-        &self,
-        commands: &[Command<'_>],
-        frames: Bytes,
-        target: &Target,
-    ) -> (Vec<Option<Answer>>, Option<Miss>) {
-        let mut answers: Vec<_> = Frames(frames).map(|frame| Some(Ok(frame))).collect();
-        let errors =
-            answers.iter().flatten().flatten().map(|frame| passing_error(frame, &target.node));
-        let mut errors: Vec<_> = errors.collect();
-        let mut first_error = None;
-        if errors.iter().any(Option::is_some) {
-            let by_key = target.node.site.place.is_routed();
-            let (mut written, mut wrote) = (HashSet::new(), false);
-            for (at, command) in commands.iter().enumerate().rev() {
-                let overtaken =
-                    if by_key { command.keys().any(|key| written.contains(key)) } else { wrote };
-                match errors[at].take() {
-                    Some(error)
-                        if !overtaken && self.is_from_server(command, &error, target).await =>
-                    {
-                        (answers[at], first_error) = (None, Some(error));
-                    }
-                    _ if is_write(command) => {
-                        wrote = true;
-                        written.extend(command.keys());
-                    }
-                    _ => {}
-                }
-            }
-            // A read behind a command that is still to be done must be done after it.
-            let mut waiting = HashSet::new();
-            for (command, answer) in commands.iter().zip(&mut answers) {
-                let behind = if by_key {
-                    command.keys().any(|key| waiting.contains(key))
-                } else {
-                    !waiting.is_empty()
-                };
-                answer.take_if(|_| behind && !is_write(command));
-                if answer.is_none() {
-                    waiting
-                        .extend(command.keys().chain([&b""[..]].into_iter().filter(|_| !by_key)));
-                }
-            }
-        }
-        for (command, answer) in commands.iter().zip(&mut answers) {
-            if let Some(Ok(reply)) = answer {
-                *reply = self.overhear(command, std::mem::take(reply));
-            }
-        }
-        (answers, first_error.map(Miss::Answered))
-    }
-
-    /// A script can return any error after it has written, so its words prove nothing. A redirect
-    /// is believed if a read of its keys gets one too.
-    async fn is_from_server(&self, command: &Command<'_>, error: &str, target: &Target) -> bool {
+        command: &Command<'_>,
+        reply: &Bytes,
+        target: &Target<'_>,
+    ) -> Option<String> {
+        let error = judge::passing_error(reply, target.node.site.routed)?;
         if command.spec().class != Class::Script && command.spec().name != "fcall" {
-            return true;
+            return Some(error);
         }
-        let keys: Vec<_> = command.keys().collect();
-        let about_slots = is_redirect(error.as_bytes()) || error.starts_with("TRYAGAIN");
-        about_slots
-            && target.node.site.place.is_routed()
-            && matches!(self.locate(target, &keys).await, Ok(Some(_)))
+        let about_slots = resp::is_redirect(error.as_bytes()) || error.starts_with("TRYAGAIN");
+        let keys: Vec<_> =
+            command.keys().filter(|_| about_slots && target.node.site.routed).collect();
+        let elsewhere = self.locate(target, &keys).await.err()?;
+        matches!(elsewhere.fate, Fate::Deferred(_)).then_some(error)
     }
 }

@@ -53,7 +53,7 @@ pub struct Config {
     caches: BTreeMap<String, CacheSettings>,
     default_cache: CacheSettings,
     pub(crate) lines: file::Lines,
-    /// Set for the proxy, whose requests come in a trickle: see `link/gather.rs`.
+    /// Set for the proxy, whose requests come in a trickle: see the core's `session/pace.rs`.
     pub(crate) gathers: bool,
 }
 

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use redonce_core::names;
+use redonce_core::{
+    backoff::{Backoff, Jitter, Strategy},
+    breaker::BreakerPolicy,
+    names,
+};
 
 use super::{
     ConfigBuilder, ConfigError,
     section::{check, positive, section, setters, share},
 };
-use crate::{Backoff, BreakerPolicy, Jitter, Strategy};
 
 /// What is promised for a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +58,7 @@ pool_settings! {
     "writes" => writes: Writes = Writes::ExactlyOnce;
     /// The time for DNS, TCP, TLS and the handshake.
     "timeouts.connect" => connect_timeout: Duration = ms(1000), positive;
-    /// The time for one attempt, writing included.
+    /// How long a connection may be silent before it is asked whether the server is busy or gone.
     "timeouts.command" => command_timeout: Duration = ms(1000), positive;
     /// The time to wait for a permit or a dedicated connection.
     "timeouts.pool" => pool_timeout: Duration = ms(500);
@@ -111,7 +114,7 @@ pool_settings! {
     "own_runtime" => own_runtime: bool = false;
     /// The most bytes of replies kept for one batch. A reply that doesn't fit can't be recovered.
     "max_receipt_bytes" => max_receipt_bytes: usize = 1 << 20;
-    /// Whether a lone `EVALSHA` of an unseen source gets `NOSCRIPT`, so that the caller loads it.
+    /// Whether an `EVALSHA`, sent alone, of an unseen source gets `NOSCRIPT`, so that the caller loads it.
     "learn_scripts" => learn_scripts: bool = true;
     /// How long an idempotency key is remembered.
     "idempotency_ttl" => idempotency_ttl: Duration = ms(24 * 3_600_000), positive;

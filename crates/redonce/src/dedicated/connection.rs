@@ -5,19 +5,20 @@ use std::{fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use redis::{Pipeline, RedisError, RedisResult, ToRedisArgs};
 use redonce_core::{
+    backoff::{Backoff, Jitter},
     command::{Class, Command},
-    resp,
+    resp::{self, is_redirect, is_transient},
+    unanswered::Fate,
 };
 use tokio::sync::Mutex;
 
-use super::Borrowed;
 use crate::{
-    Backoff, Cause, Client, Jitter, Outcome,
     call::Call,
+    client::Client,
     clock,
-    error::{Failure, Fault, is_transient},
-    link::Miss,
-    route::is_redirect,
+    error::{CallError, Cause, Outcome, Reason},
+    node::{Borrowed, Exchange},
+    own_keys::OwnKeys,
 };
 
 /// Spreads the callers that lost a race for the same keys.
@@ -32,11 +33,11 @@ const CONTENTION: Backoff = Backoff::exponential(Duration::from_millis(1))
 /// goes back to the pool when dropped, unless state is left on it.
 #[derive(Clone)]
 pub struct Dedicated {
-    pub(crate) session: Arc<Mutex<Session>>,
+    pub(crate) reservation: Arc<Mutex<Reservation>>,
     pub(crate) db: i64,
 }
 
-pub(crate) struct Session {
+pub(crate) struct Reservation {
     borrowed: Borrowed,
     client: Client,
     watching: bool,
@@ -47,8 +48,8 @@ pub(crate) struct Session {
     wrote: bool,
 }
 
-impl Session {
-    pub(crate) async fn open(client: &Client, key: Option<&[u8]>) -> Result<Self, Box<Failure>> {
+impl Reservation {
+    pub(crate) async fn open(client: &Client, key: Option<&[u8]>) -> Result<Self, Box<CallError>> {
         let borrowed = Call::new(&client.pool, &client.options).borrow(key).await?;
         Ok(Self {
             borrowed,
@@ -64,19 +65,19 @@ impl Session {
     pub(crate) async fn run(
         &mut self,
         commands: &[Command<'_>],
-    ) -> Result<Vec<Bytes>, Box<Failure>> {
+    ) -> Result<Vec<Bytes>, Box<CallError>> {
         let (pool, site) = (self.client.pool.clone(), self.borrowed.site().clone());
-        let fail = |fault: Fault, unknown| {
-            let failure = Failure { unknown, ..Failure::new(fault, 1, site.name()) };
-            pool.env.observer.failed(&failure);
-            Box::new(failure)
+        let fail = |reason: Reason, unknown| {
+            let error = CallError { unknown, ..CallError::new(reason, 1, site.name()) };
+            pool.env.observer.failed(&error);
+            Box::new(error)
         };
         let Some(_running) = pool.start_call() else {
             return Err(fail(Cause::Closed.into(), false));
         };
         if self.client.options.idempotency_key.is_some() {
             return Err(fail(
-                Fault::refused("a dedicated connection can't honour an idempotency key"),
+                Reason::refused("a dedicated connection can't honour an idempotency key"),
                 false,
             ));
         }
@@ -88,7 +89,7 @@ impl Session {
                 || matches!(name, "monitor" | "client|reply")
             {
                 let advice = "the command does not get exactly one reply: to subscribe, use `Client::subscriber`";
-                return Err(fail(Fault::refused(advice), false));
+                return Err(fail(Reason::refused(advice), false));
             }
             resp::write_command(&mut request, command.args());
             blocks = blocks.saturating_add(command.blocks_for().unwrap_or_default());
@@ -100,11 +101,21 @@ impl Session {
         self.borrowed.clean = false;
         let (wrote_before, started) = (self.wrote, clock::now());
         self.wrote |= writes;
-        let end = clock::after(started, blocks.saturating_add(self.client.options.timeout));
-        let result = self.borrowed.exchange(&request, commands.len(), end, writes).await;
+        let options = &self.client.options;
+        let exchange = Exchange {
+            request: &request,
+            replies: commands.len(),
+            writes,
+            blocks,
+            movable: false,
+            timeout: options.timeout,
+            retries: options.max_retries,
+            deadline: clock::after(started, blocks.saturating_add(options.deadline)),
+        };
+        let result = self.borrowed.exchange(&exchange).await;
         pool.env.observer.returned(started, clock::now(), !blocks.is_zero());
         match result {
-            Ok(replies) => {
+            Ok(mut replies) => {
                 // An `EXEC` with no `MULTI` fails, and leaves the keys watched.
                 let errors = replies.iter().filter_map(|reply| resp::error_text(reply));
                 for error in errors {
@@ -122,14 +133,22 @@ impl Session {
                     self.wrote = wrote_before;
                 }
                 self.borrowed.clean = !(self.watching || self.in_multi || self.changed);
+                let own = OwnKeys::of(&pool.env.config);
+                commands
+                    .iter()
+                    .zip(&mut replies)
+                    .for_each(|(command, reply)| own.hide(command, reply));
+                if let (true, Some(exec)) = (one_transaction, replies.last_mut()) {
+                    own.hide_in_exec(&commands[1..], exec);
+                }
                 Ok(replies)
             }
-            Err(Miss::Unknown { fault, .. }) => Err(fail(fault, true)),
-            Err(miss) => {
+            Err(Fate::Unknown(reason)) => Err(fail(reason, true)),
+            Err(fate) => {
                 self.wrote = wrote_before;
                 Err(fail(
-                    if let Miss::NotRun(fault, _) = miss {
-                        fault
+                    if let Fate::NotRun(reason, _) = fate {
+                        reason
                     } else {
                         Cause::ConnectionLost.into()
                     },
@@ -167,8 +186,11 @@ impl Client {
     }
 
     async fn dedicated_near(&self, key: Option<&[u8]>) -> RedisResult<Dedicated> {
-        let session = Session::open(self, key).await?;
-        Ok(Dedicated { session: Arc::new(Mutex::new(session)), db: self.pool.env.connector.db })
+        let reservation = Reservation::open(self, key).await?;
+        Ok(Dedicated {
+            reservation: Arc::new(Mutex::new(reservation)),
+            db: self.pool.env.connector.db,
+        })
     }
 
     /// Watches `keys`, runs `body`, and starts again while another client changes them first.
@@ -213,18 +235,20 @@ impl Client {
                 Ok(()) => body(conn.clone(), pipe).await,
                 Err(error) => Err(error),
             };
-            let session = conn.session.lock().await;
-            wrote |= session.wrote;
-            let node = session.borrowed.site().name();
-            drop(session);
+            let reservation = conn.reservation.lock().await;
+            wrote |= reservation.wrote;
+            let node = reservation.borrowed.site().name();
+            drop(reservation);
             drop(conn);
 
             let (delay, error) = match result {
                 Ok(Some(value)) => return Ok(value),
                 Ok(None) => {
-                    let fault =
-                        Fault::new(Cause::Deadline, "other clients kept changing the watched keys");
-                    (contention.next(), Failure::new(fault, attempts, node).into())
+                    let reason = Reason::new(
+                        Cause::Deadline,
+                        "other clients kept changing the watched keys",
+                    );
+                    (contention.next(), CallError::new(reason, attempts, node).into())
                 }
                 Err(error) if !wrote && passes(&error) => {
                     (retries.next().filter(|_| self.pool.pay_for_retry()), error)
@@ -254,11 +278,11 @@ fn doubt(error: RedisError, wrote: bool) -> RedisError {
     if !wrote || Outcome::of(&error) != Outcome::NotExecuted {
         return error;
     }
-    let fault = Fault::new(
+    let reason = Reason::new(
         Cause::of(&error).unwrap_or(Cause::Refused),
         format_args!("after an earlier write ran, {error}"),
     );
-    crate::error::unknown(fault.to_string())
+    crate::error::unknown(reason.to_string())
 }
 
 impl fmt::Debug for Dedicated {

@@ -12,7 +12,7 @@ use redonce_core::command::{Class, Command};
 use super::line::Line;
 use crate::{
     client::Client,
-    error::{Failure, Fault},
+    error::{CallError, Reason},
 };
 
 /// For `MONITOR` and `CLIENT TRACKING`. It is never renewed: what its loss means is its owner's
@@ -24,7 +24,7 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub(crate) async fn open(client: &Client) -> Result<Self, Box<Failure>> {
+    pub(crate) async fn open(client: &Client) -> Result<Self, Box<CallError>> {
         let mut line = Line::open(client.clone(), None).await?;
         // Nothing here is sent again, so there is no use in giving up early.
         line.patience = client.options.deadline;
@@ -35,7 +35,7 @@ impl Feed {
     pub(crate) async fn run(
         &mut self,
         commands: &[Command<'_>],
-    ) -> Result<Vec<Bytes>, Box<Failure>> {
+    ) -> Result<Vec<Bytes>, Box<CallError>> {
         for command in commands {
             self.line.ask(command.args(), Some(()));
             // The replies to these look like the pushes that follow them.
@@ -43,10 +43,10 @@ impl Feed {
         }
         let mut replies = Vec::with_capacity(commands.len());
         while replies.len() < commands.len() {
-            let frame = poll_fn(|cx| self.line.poll_frame(cx)).await.map_err(|fault| {
+            let frame = poll_fn(|cx| self.line.poll_frame(cx)).await.map_err(|reason| {
                 let writes =
                     |command: &Command<'_>| !matches!(command.class(), Class::Read | Class::State);
-                self.fail(fault, commands.iter().any(writes))
+                self.fail(reason, commands.iter().any(writes))
             })?;
             if frame.starts_with(b">") {
                 self.pushes.push_back(frame);
@@ -58,13 +58,16 @@ impl Feed {
     }
 
     /// The next frame that nobody asked for.
-    pub(crate) fn poll_push(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Box<Failure>>> {
+    pub(crate) fn poll_push(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Bytes, Box<CallError>>> {
         if let Some(push) = self.pushes.pop_front() {
             return Poll::Ready(Ok(push));
         }
         loop {
             let frame =
-                ready!(self.line.poll_frame(cx)).map_err(|fault| self.fail(fault, false))?;
+                ready!(self.line.poll_frame(cx)).map_err(|reason| self.fail(reason, false))?;
             if frame.starts_with(b">") || self.line.is_answered() {
                 return Poll::Ready(Ok(frame));
             }
@@ -72,9 +75,9 @@ impl Feed {
         }
     }
 
-    fn fail(&mut self, fault: Fault, unknown: bool) -> Box<Failure> {
+    fn fail(&mut self, reason: Reason, unknown: bool) -> Box<CallError> {
         let site = self.line.borrowed.site();
         site.place.suspect();
-        Box::new(Failure { unknown, ..Failure::new(fault, 1, site.name()) })
+        Box::new(CallError { unknown, ..CallError::new(reason, 1, site.name()) })
     }
 }

@@ -11,11 +11,11 @@ use bytes::Bytes;
 use redonce_core::resp;
 use tokio::time::Sleep;
 
-use super::Borrowed;
 use crate::{
     client::Client,
     clock,
-    error::{Cause, Failure, Fault},
+    error::{CallError, Cause, Reason},
+    node::Borrowed,
 };
 
 /// How often a quiet connection looks whether its server was replaced.
@@ -40,7 +40,7 @@ pub(super) struct Line<T> {
 
 impl<T> Line<T> {
     /// Borrows a connection to the primary that has `key`, or to any.
-    pub(super) async fn open(client: Client, key: Option<Bytes>) -> Result<Self, Box<Failure>> {
+    pub(super) async fn open(client: Client, key: Option<Bytes>) -> Result<Self, Box<CallError>> {
         Ok(Self {
             borrowed: client.call().borrow(key.as_deref()).await?,
             asked: VecDeque::new(),
@@ -78,7 +78,7 @@ impl<T> Line<T> {
     }
 
     /// The next frame. After an error the line is of no more use.
-    pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Fault>> {
+    pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Reason>> {
         loop {
             if self.client.pool.is_closed() {
                 return Poll::Ready(Err(Cause::Closed.into()));
@@ -86,13 +86,13 @@ impl<T> Line<T> {
             // Before each frame, since a replaced primary may go on publishing.
             let is_current = self.borrowed.is_current();
             let Some(conn) = self.borrowed.raw().filter(|_| is_current) else {
-                let fault = Fault::new(Cause::ConnectionLost, "its server was replaced");
-                return Poll::Ready(Err(fault));
+                let reason = Reason::new(Cause::ConnectionLost, "its server was replaced");
+                return Poll::Ready(Err(reason));
             };
             if let Poll::Ready(frame) = conn.poll_exchange(cx) {
                 self.quiet_since = None;
                 return Poll::Ready(
-                    frame.map_err(|error| Fault::new(Cause::ConnectionLost, error)),
+                    frame.map_err(|error| Reason::new(Cause::ConnectionLost, error)),
                 );
             }
             let now = clock::now();

@@ -1,14 +1,11 @@
-//! Connections that one caller has to itself: for blocking commands, `WATCH` and pub/sub.
+//! Connections that one caller has to itself: for `WATCH` and pub/sub.
 
 mod connection;
 pub(crate) mod feed;
 mod line;
-pub(crate) mod own_keys;
-mod shelf;
 mod subscriber;
 pub(crate) mod topics;
 
 pub use connection::Dedicated;
-pub(crate) use connection::Session;
-pub(crate) use shelf::{Borrowed, Shelf};
+pub(crate) use connection::Reservation;
 pub use subscriber::{Notice, Subscriber};

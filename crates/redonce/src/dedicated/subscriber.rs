@@ -6,7 +6,7 @@ use bytes::Bytes;
 use redis::{Msg, RedisResult};
 
 use super::topics::{Delivery, TopicKind, Topics};
-use crate::{adapter, client::Client};
+use crate::{client::Client, value};
 
 /// What a [`Subscriber`] receives.
 #[derive(Debug)]
@@ -51,7 +51,7 @@ macro_rules! subscriptions {
         #[doc = concat!("Subscribes to ", $what, ", and returns once the server has confirmed it.")]
         pub async fn $subscribe(&mut self, name: impl AsRef<[u8]>) -> RedisResult<()> {
             let topic = (TopicKind::$kind, Bytes::copy_from_slice(name.as_ref()));
-            self.0.subscribe(&[topic]).await?.map_err(|error| adapter::server_error(&error))
+            self.0.subscribe(&[topic]).await?.map_err(|error| value::server_error(&error))
         }
 
         #[doc = concat!("Ends the subscription to ", $what, ".")]
@@ -75,7 +75,7 @@ impl Subscriber {
         loop {
             match poll_fn(|cx| self.0.poll_next(cx)).await? {
                 Delivery::Gap => return Ok(Notice::Gap),
-                Delivery::Refused(error) => return Err(adapter::server_error(&error)),
+                Delivery::Refused(error) => return Err(value::server_error(&error)),
                 Delivery::Message(topic, frame) if self.0.wanted().contains(&topic) => {
                     if let Some(message) = Msg::from_owned_value(as_push(&frame)?) {
                         return Ok(Notice::Message(message));
@@ -89,7 +89,7 @@ impl Subscriber {
 
 /// redis-rs reads a shard channel's message only as a push, which in RESP2 it is not.
 fn as_push(frame: &[u8]) -> RedisResult<redis::Value> {
-    adapter::value(&[b">", &frame[1..]].concat())
+    value::value(&[b">", &frame[1..]].concat())
 }
 
 impl fmt::Debug for Subscriber {

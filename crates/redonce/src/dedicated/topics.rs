@@ -16,15 +16,12 @@ use redonce_core::{backoff::Backoff, resp};
 use tokio::time::Sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    line::{self, Line},
-    own_keys::{self, OwnKeys},
-};
+use super::line::{self, Line};
 use crate::{
     client::Client,
     clock,
-    error::{Cause, Failure, is_transient},
-    route::is_redirect,
+    error::{CallError, Cause},
+    own_keys::{self, OwnKeys},
 };
 
 /// The most messages kept while the server's confirmation is awaited. More are dropped, as a gap.
@@ -102,7 +99,7 @@ impl Lane {
     }
 }
 
-type Dial = AbortOnDropHandle<Result<Line<Request>, Box<Failure>>>;
+type Dial = AbortOnDropHandle<Result<Line<Request>, Box<CallError>>>;
 
 pub(crate) struct Topics {
     client: Client,
@@ -154,7 +151,7 @@ impl Topics {
     pub(crate) async fn subscribe(
         &mut self,
         topics: &[Topic],
-    ) -> Result<Result<(), Bytes>, Box<Failure>> {
+    ) -> Result<Result<(), Bytes>, Box<CallError>> {
         let new: Vec<_> =
             topics.iter().filter(|&topic| self.wanted.insert(topic.clone())).collect();
         self.unplaced.extend(new.iter().copied().cloned());
@@ -227,7 +224,7 @@ impl Topics {
     pub(crate) fn poll_next(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Delivery, Box<Failure>>> {
+    ) -> Poll<Result<Delivery, Box<CallError>>> {
         loop {
             if let Some(delivery) = self.inbox.pop_front() {
                 return Poll::Ready(Ok(delivery));
@@ -249,7 +246,7 @@ impl Topics {
     }
 
     /// Does the first thing that can be done. Frames come last, so a flood can't hold up the rest.
-    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Box<Failure>>> {
+    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Box<CallError>>> {
         if self.client.pool.is_closed() {
             (self.lanes, self.dial) = (Vec::new(), None);
             return Poll::Ready(Err(self.fail(Cause::Closed)));
@@ -399,7 +396,7 @@ impl Topics {
         let Some(seat) = seats.get_mut(&topic) else { return };
         match resp::error_text(&frame) {
             None => (seat.confirmed, self.pace) = (true, Backoff::default()),
-            Some(error) if is_redirect(error) || is_transient(error) => {
+            Some(error) if resp::is_redirect(error) || resp::is_transient(error) => {
                 seats.remove(&topic);
                 self.client.pool.router.redirect(error, &site);
                 self.unplaced.insert(topic);
@@ -415,7 +412,7 @@ impl Topics {
 
     /// `key` is what the message is about, if it is a keyspace notification.
     fn accept_message(&mut self, at: usize, topic: Topic, key: Option<&[u8]>, frame: Bytes) {
-        let own = OwnKeys::of(&self.client);
+        let own = OwnKeys::of(self.client.config());
         let passes = match key {
             Some(key) => !own.contains(key) || own.are_named_in(&topic.1),
             // With no seat here, it is a last message on a topic that is being left.
@@ -452,8 +449,8 @@ impl Topics {
         (self.due, self.timer) = (false, Some(Box::pin(tokio::time::sleep(pause))));
     }
 
-    fn fail(&self, cause: Cause) -> Box<Failure> {
-        Box::new(Failure::new(cause, 1, self.client.pool.router.home().name()))
+    fn fail(&self, cause: Cause) -> Box<CallError> {
+        Box::new(CallError::new(cause, 1, self.client.pool.router.home().name()))
     }
 }
 

@@ -7,57 +7,68 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use redonce_core::{
+    backoff::{Backoff, Jitter},
+    session::Need,
+};
 
-use crate::{Backoff, Jitter, error::Fault, net::Conn, pool::Site};
+use super::Host;
+use crate::{error::Reason, net::Conn};
 
 /// Its own pace and not the pool's, whose delays may be too long to settle within a deadline.
 const PACE: Backoff = Backoff::exponential(Duration::from_millis(50)).jitter(Jitter::Equal);
-const CAP_FOR_CALLERS: Duration = Duration::from_millis(500);
-/// When only a fence is waiting.
-const CAP_UNATTENDED: Duration = Duration::from_secs(5);
+/// This bounds how long service stays away after the server is back.
+const CAP_FOR_CALLERS: Duration = Duration::from_millis(250);
+const CAP_FOR_SETTLING: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Dialler {
-    dialling: Option<BoxFuture<'static, Result<Conn, Fault>>>,
-    /// Dials since a connection last served a call.
-    futile: u32,
-    /// The earliest next dial for a caller, and for a fence alone.
+    dialling: Option<BoxFuture<'static, Result<Conn, Reason>>>,
+    /// Dials since a connection that served has ended.
+    dials: u32,
+    /// The earliest next dial for callers, and for settling alone.
     not_before: Option<(Instant, Instant)>,
 }
 
 impl Dialler {
-    pub(super) fn is_dialling(&self) -> bool {
-        self.dialling.is_some()
-    }
-
-    /// Starts a dial, or says when it may.
+    /// Starts a dial, which needs `another_turn`, or says when it may.
     pub(super) fn start(
         &mut self,
-        site: &Arc<Site>,
-        for_callers: bool,
+        host: &Arc<dyn Host>,
+        need: Need,
         now: Instant,
+        another_turn: &mut bool,
     ) -> Option<Instant> {
-        let earliest = self.not_before.map(|(soon, late)| if for_callers { soon } else { late });
-        let later = earliest.filter(|&earliest| now < earliest);
-        if later.is_none() {
-            let site = site.clone();
-            self.dialling = Some(Box::pin(async move { site.dial().await }));
+        let pick = |(soon, late)| if need == Need::ForCallers { soon } else { late };
+        let later = self.not_before.map(pick).filter(|&earliest| now < earliest);
+        if self.dialling.is_some() || later.is_some() {
+            return later.filter(|_| self.dialling.is_none());
         }
-        later
+        // Every dial delays the next, so no outcome of it can make a tight loop.
+        let after = |cap| now + PACE.cap(cap).nth(self.dials.min(16) as usize).unwrap_or(cap);
+        self.not_before = Some((after(CAP_FOR_CALLERS), after(CAP_FOR_SETTLING)));
+        self.dials = self.dials.saturating_add(1);
+        (self.dialling, *another_turn) = (Some(host.clone().connect()), true);
+        None
     }
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Conn, Fault>> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Conn, Reason>> {
         let Some(dialling) = &mut self.dialling else { return Poll::Pending };
         let result = ready!(dialling.as_mut().poll(cx));
         self.dialling = None;
         Poll::Ready(result)
     }
 
-    /// After a dial that failed, or whose connection was lost before it served a call.
-    pub(super) fn slow_down(&mut self, now: Instant) {
-        let step = self.futile.min(16) as usize;
-        let after = |cap| now + PACE.cap(cap).nth(step).unwrap_or(cap);
-        self.not_before = Some((after(CAP_FOR_CALLERS), after(CAP_UNATTENDED)));
-        self.futile = self.futile.saturating_add(1);
+    /// Only for a link that is connected. Otherwise a dial goes on after its callers have left, or
+    /// those with short deadlines would never get a connection.
+    pub(super) fn cancel_if(&mut self, connected: bool) {
+        self.dialling.take_if(|_| connected);
+    }
+
+    /// A connection that has served is replaced at once.
+    pub(super) fn connection_ended(&mut self, served: bool) {
+        if served {
+            (self.dials, self.not_before) = (0, None);
+        }
     }
 }

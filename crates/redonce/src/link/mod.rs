@@ -1,18 +1,11 @@
-//! A node's shared connection: many callers' attempts, pipelined, with writes in batches.
+//! A node's shared connection: it moves bytes and time between sockets and a [`Session`].
 //!
-//! A caller encodes its request into a slot of the [`Table`] and sleeps. One task, the driver,
-//! owns the socket, the ledger and the only timer.
+//! A caller submits an attempt to the session and sleeps. One task, the driver, owns the sockets
+//! and the only timer.
 
 mod dialler;
 mod driver;
-mod gather;
-mod miss;
-mod pace;
-mod receive;
-mod send;
 mod settle;
-mod table;
-mod wire;
 
 use std::{
     future::poll_fn,
@@ -22,16 +15,50 @@ use std::{
     time::Instant,
 };
 
-pub(crate) use miss::{Miss, Price};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-pub(crate) use table::{Ending, Job, Kind, Payload};
-use table::{Table, Ticket};
+use redonce_core::{
+    ledger::Refusal,
+    session::{self, Event, Kind, Payload, Terms, Ticket},
+    unanswered::{Fate, Price},
+};
+pub(crate) use settle::Trail;
 
-use crate::{Cause, pool::Site};
+use crate::{
+    clock,
+    env::Env,
+    error::{Cause, Reason, Unanswered},
+    net::Conn,
+};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+type Session = session::Session<Waker, Reason>;
+
+/// What a link is handed: a way to dial, and a place to report to.
+pub(crate) trait Host: Send + Sync {
+    fn env(&self) -> &Env;
+
+    /// A new connection, within the connect timeout.
+    fn connect(self: Arc<Self>) -> BoxFuture<'static, Result<Conn, Reason>>;
+
+    /// Whether to dial though nothing is queued.
+    fn awaits_connection(&self) -> bool;
+
+    /// A key of ours on this server that was never used, unless it is to have no ledger.
+    fn new_key(&self) -> Result<Vec<u8>, Refusal>;
+
+    /// The way to a ledger, where it may have left this link's server.
+    fn trail(self: Arc<Self>, origin: &Arc<Link>, ledger: &[u8]) -> Option<Box<dyn Trail>>;
+
+    fn served(&self);
+
+    fn reconnected(&self);
+
+    fn report(&self, event: Event<Reason>);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Life {
-    #[default]
     Open,
     /// Finish what was started, delete the ledger, and stop.
     Closing,
@@ -39,45 +66,93 @@ enum Life {
     Aborted,
 }
 
-#[derive(Default)]
 struct State {
-    table: Table,
+    session: Session,
     life: Life,
     /// Whether a driver task exists. It starts with the first attempt, on that caller's runtime.
     driven: bool,
     /// Set while the driver sleeps.
     driver: Option<Waker>,
-    /// Set when the node's role has moved elsewhere.
+    /// Left for the driver to pass on, since only it knows what has been written.
     superseded: bool,
-    settlers: usize,
     /// When the driver's latest turn began.
-    turn: Option<Instant>,
+    turn: Instant,
 }
 
 pub(crate) struct Link {
-    pub(crate) site: Arc<Site>,
+    host: Arc<dyn Host>,
     state: Mutex<State>,
 }
 
 impl Link {
-    pub(crate) fn new(site: Arc<Site>) -> Arc<Self> {
-        Arc::new(Self { site, state: Mutex::default() })
+    pub(crate) fn new(host: Arc<dyn Host>, settings: session::Settings) -> Arc<Self> {
+        let state = State {
+            session: Session::new(settings),
+            life: Life::Open,
+            driven: false,
+            driver: None,
+            superseded: false,
+            turn: clock::now(),
+        };
+        Arc::new(Self { host, state: Mutex::new(state) })
     }
 
-    #[cold]
-    fn start_driver(self: &Arc<Self>) {
-        self.site.env.spawn(driver::Driver::new(self.clone()));
+    /// Queues an attempt for the task of `waker`, with the payload that `encode` fills. That task
+    /// must await it at once.
+    #[inline(always)]
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        terms: Terms,
+        waker: Waker,
+        encode: impl FnOnce(&mut Payload),
+    ) -> Result<Attempt<'_>, Unanswered> {
+        let mut state = self.state.lock();
+        if state.life == Life::Aborted {
+            return Err(Fate::NotRun(Cause::Closed.into(), Price::Never).into());
+        }
+        let ticket = Some(state.session.submit(terms, waker, encode));
+        self.drive(state);
+        Ok(Attempt { link: self, ticket, polled: false })
     }
 
-    /// Drops the connection as after a failover: what is in doubt is settled, and what is queued
-    /// is routed again.
+    /// One request of redonce's own, past the permits and the breaker.
+    pub(crate) async fn ask(
+        self: &Arc<Self>,
+        kind: Kind,
+        asking: bool,
+        request: &[u8],
+    ) -> Result<Bytes, Unanswered> {
+        let settings = &self.host.env().settings;
+        let timeout = settings.command_timeout;
+        let deadline = clock::now() + settings.connect_timeout + 2 * timeout;
+        let (routed, flushes, weight, retries) = (true, false, 1, 1);
+        let terms = Terms { kind, asking, routed, flushes, weight, retries, timeout, deadline };
+        let encode = |payload: &mut Payload| {
+            payload.bytes.extend_from_slice(request);
+            payload.replies = 1;
+        };
+        self.submit(terms, own_waker().await, encode)?.await.0
+    }
+
+    /// Has it dial if its host awaits a connection.
+    pub(crate) fn rouse(self: &Arc<Self>) {
+        let state = self.state.lock();
+        if state.life == Life::Open {
+            self.drive(state);
+        }
+    }
+
+    /// Drops the connection as after a failover.
     pub(crate) fn supersede(&self) {
         self.signal(|state| state.superseded = true);
     }
 
     /// Stops once nothing is in flight or in doubt.
     pub(crate) fn close(&self) {
-        self.signal(|state| state.life = state.life.max(Life::Closing));
+        self.signal(|state| {
+            state.life = state.life.max(Life::Closing);
+            state.session.close();
+        });
     }
 
     /// Stops now, and fails what is left.
@@ -89,81 +164,63 @@ impl Link {
         !self.state.lock().driven
     }
 
-    fn signal(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        let driver = state.driver.take();
-        drop(state);
-        driver.into_iter().for_each(Waker::wake);
-    }
-}
-
-/// The waker of the task that awaits this.
-#[inline]
-pub(crate) fn own_waker() -> impl Future<Output = Waker> {
-    poll_fn(|cx| Poll::Ready(cx.waker().clone()))
-}
-
-/// The reply to an attempt; several come back to back. Submit it, then await it at once, in the
-/// same task. It frees its slot when dropped, so a cancelled attempt is never sent afterwards.
-pub(crate) struct Attempt<'a> {
-    link: &'a Arc<Link>,
-    ticket: Option<Ticket>,
-    polled: bool,
-    /// When the driver handed the reply over, which spares the caller a look at the clock.
-    pub(crate) answered_at: Option<Instant>,
-}
-
-impl<'a> Attempt<'a> {
-    #[inline]
-    pub(crate) fn new(link: &'a Arc<Link>) -> Self {
-        Self { link, ticket: None, polled: false, answered_at: None }
+    pub(crate) fn is_connected(&self) -> bool {
+        self.state.lock().session.is_connected()
     }
 
-    /// Queues it for the task of `waker`, with the payload that `encode` fills.
+    /// Wakes the driver, or starts one.
     #[inline(always)]
-    pub(crate) fn submit(
-        &mut self,
-        job: Job,
-        waker: Waker,
-        encode: impl FnOnce(&mut Payload),
-    ) -> Result<(), Miss> {
-        let mut state = self.link.state.lock();
-        if state.life == Life::Aborted {
-            return Err(Miss::ended(Cause::Closed, None));
-        }
-        self.ticket = Some(state.table.insert(job, waker, encode));
+    fn drive(self: &Arc<Self>, mut state: parking_lot::MutexGuard<'_, State>) {
         let (driver, driven) = (state.driver.take(), std::mem::replace(&mut state.driven, true));
         drop(state);
         driver.into_iter().for_each(Waker::wake);
         if !driven {
-            self.link.start_driver();
+            driver::start(self);
         }
-        Ok(())
+    }
+
+    fn signal<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let (result, driver) = (change(&mut state), state.driver.take());
+        drop(state);
+        driver.into_iter().for_each(Waker::wake);
+        result
     }
 }
 
+/// The waker of the task that awaits this.
+pub(crate) fn own_waker() -> impl Future<Output = Waker> {
+    poll_fn(|cx| Poll::Ready(cx.waker().clone()))
+}
+
+/// How an attempt ends, and when, which spares its caller a look at the clock. Dropping it cancels
+/// the attempt.
+pub(crate) struct Attempt<'a> {
+    link: &'a Link,
+    ticket: Option<Ticket>,
+    polled: bool,
+}
+
 impl Future for Attempt<'_> {
-    type Output = Ending;
+    type Output = (Result<Bytes, Unanswered>, Instant);
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        // The slot has this task's waker already, so the first poll needs no lock.
+        // The session has this task's waker already, so the first poll needs no lock.
         let (true, Some(ticket)) = (std::mem::replace(&mut self.polled, true), self.ticket) else {
             return Poll::Pending;
         };
         let mut state = self.link.state.lock();
-        let Some(result) = state.table.collect(ticket, cx.waker()) else { return Poll::Pending };
-        (self.ticket, self.answered_at) = (None, state.turn);
-        Poll::Ready(result)
+        let Some(ending) = state.session.collect(ticket, cx.waker()) else { return Poll::Pending };
+        self.ticket = None;
+        Poll::Ready((ending, state.turn))
     }
 }
 
 impl Drop for Attempt<'_> {
-    #[inline]
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
-            self.link.state.lock().table.release(ticket);
+            self.link.state.lock().session.cancel(ticket);
         }
     }
 }

@@ -1,129 +1,63 @@
-//! Finds out what became of the batches of a lost connection.
+//! Carries a session's inquiries about a lost connection to wherever its ledger is now.
 //!
-//! Settling is not a retry: no breaker, permit or budget stands in its way. It goes on after the
-//! callers' deadlines too, until the fence is up or the ledger must have expired.
+//! Settling is not a retry: no breaker, permit or budget stands in its way.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    task::Waker,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use redonce_core::{
-    ledger::{self, BatchId, Ledger, Verdict},
-    resp,
+    backoff::{Backoff, Jitter},
+    ledger::Refusal,
+    session::{ConnectionId, Kind},
+    unanswered::Fate,
 };
 
-use super::{Attempt, Job, Kind, Link, Miss, Payload, Price, table::Ticket};
-use crate::{Backoff, Cause, Jitter, clock, error::Fault, pool::Site, route::Trail};
+use super::Link;
+use crate::{clock, error::Cause};
 
 /// The pace while the server answers with errors, as when it is loading.
 const PACE: Backoff =
     Backoff::linear(Duration::from_millis(10)).cap(Duration::from_secs(2)).jitter(Jitter::Equal);
 
-/// A ledger whose connection was lost.
-pub(super) struct Doubt {
-    pub(super) ledger: Ledger,
-    pub(super) batches: Vec<(BatchId, Vec<Ticket>)>,
-    /// Falls as late replies come in. At zero there is nothing left to fence.
-    pub(super) unanswered: Arc<AtomicUsize>,
-    pub(super) fault: Fault,
-    pub(super) price: Price,
+/// Follows a ledger that can move from one node to another.
+pub(crate) trait Trail: Send + Sync {
+    /// Where to ask next, and whether with `ASKING`.
+    fn next(&mut self) -> (Arc<Link>, bool);
+
+    /// Takes in the error that the last request got.
+    fn follow(&mut self, error: &[u8]);
+
+    /// The node that answered, if a failover led there.
+    fn successor(&self) -> BoxFuture<'_, Option<Arc<str>>>;
 }
 
-/// Keeps a closing link running while it lives.
-struct Settler(Arc<Link>);
-
-impl Drop for Settler {
-    fn drop(&mut self) {
-        self.0.signal(|state| state.settlers -= 1);
-    }
+pub(super) fn start(link: &Arc<Link>, doubt: ConnectionId, ledger: &[u8]) {
+    let trail = link.host.clone().trail(link, ledger);
+    link.host.env().spawn(settle(link.clone(), doubt, trail));
 }
 
-pub(super) fn start(link: &Arc<Link>, doubt: Doubt) {
-    link.state.lock().settlers += 1;
-    link.site.env.spawn(Settler(link.clone()).run(doubt));
-}
-
-impl Settler {
-    async fn run(self, doubt: Doubt) {
-        let ids: Vec<_> = doubt.batches.iter().map(|(id, _)| *id).collect();
-        let (mut trail, mut pace) = (Trail::new(&self.0, doubt.ledger.key()), PACE);
-        while doubt.unanswered.load(Relaxed) > 0 && !doubt.ledger.has_expired(clock::now()) {
-            let reply = match self.ask(&mut trail, |out| doubt.ledger.write_settle(out, &ids)).await
-            {
-                Ok(reply) => reply,
-                Err(Miss::Ended { fault, .. }) if fault.cause == Cause::Closed => return,
-                // The dialler sets the pace.
-                Err(_) => continue,
-            };
-            if let Some(verdicts) = ledger::verdicts(&reply, &ids) {
-                self.announce(&doubt, verdicts, trail.successor().await);
-                break;
-            }
-            trail.follow(resp::error_text(&reply).unwrap_or_default());
-            tokio::time::sleep(pace.next().unwrap_or_default()).await;
-        }
-        let _ = self.ask(&mut trail, |out| doubt.ledger.write_delete(out)).await;
-    }
-
-    async fn ask(
-        &self,
-        trail: &mut Trail,
-        write: impl FnOnce(&mut Vec<u8>),
-    ) -> Result<Bytes, Miss> {
-        let (link, asking) = trail.next();
-        let settings = &self.0.site.env.settings;
-        let timeout = settings.command_timeout;
-        let deadline = clock::now() + settings.connect_timeout + 2 * timeout;
-        let job = Job {
-            kind: Kind::Settle,
-            asking,
-            routed: true,
-            flushes: false,
-            weight: 1,
-            timeout,
-            deadline,
-        };
-        let encode = |payload: &mut Payload| {
-            write(&mut payload.bytes);
-            payload.replies = 1;
-        };
-        let mut attempt = Attempt::new(&link);
-        attempt.submit(job, super::own_waker().await, encode)?;
-        attempt.await.map_err(|miss| *miss)
-    }
-
-    fn announce(&self, doubt: &Doubt, verdicts: Vec<Verdict>, successor: Option<Arc<Site>>) {
-        let never_ran = match successor {
-            Some(site) => Miss::NotRunOn(doubt.fault.clone(), site),
-            None => Miss::NotRun(doubt.fault.clone(), doubt.price),
-        };
-        let lost = Miss::unknown(Cause::ReceiptLost, Some(doubt.fault.cause));
-        let (mut wakers, mut recovered) = (Vec::new(), 0);
-        let mut state = self.0.state.lock();
-        for ((_, tickets), mut verdict) in doubt.batches.iter().zip(verdicts) {
-            for &ticket in tickets {
-                let result = match &mut verdict {
-                    Verdict::Ran(replies) => replies.next().ok_or_else(|| lost.clone()),
-                    Verdict::NeverRan => Err(never_ran.clone()),
-                    Verdict::Unknown => Err(lost.clone()),
+async fn settle(link: Arc<Link>, doubt: ConnectionId, mut trail: Option<Box<dyn Trail>>) {
+    let mut pace = PACE;
+    while let Some(request) = link.signal(|state| state.session.next_inquiry(doubt, clock::now())) {
+        // With no trail, the link itself redials whoever is the primary.
+        let (via, asking) = trail.as_mut().map_or_else(|| (link.clone(), false), |it| it.next());
+        match via.ask(Kind::Settle, asking, &request).await.map_err(|unanswered| unanswered.fate) {
+            Ok(reply) if matches!(reply.first(), Some(b'*' | b':')) => {
+                let successor = match &trail {
+                    Some(trail) if reply.starts_with(b"*") => trail.successor().await,
+                    _ => None,
                 };
-                let ran = result.is_ok();
-                let waker = state.table.finish(ticket, result.map_err(Box::new));
-                recovered += u64::from(ran && waker.is_some());
-                wakers.extend(waker);
+                link.signal(|state| state.session.handle_inquiry(doubt, &reply, successor));
             }
+            Ok(reply) => {
+                if let (Some(trail), Some(refusal)) = (&mut trail, Refusal::of(&reply, "")) {
+                    trail.follow(refusal.error.as_bytes());
+                }
+                tokio::time::sleep(pace.next().unwrap_or_default()).await;
+            }
+            Err(Fate::NotRun(reason, _)) if reason.cause == Cause::Closed => return link.abort(),
+            // The dialler sets the pace.
+            Err(_) => {}
         }
-        drop(state);
-        if recovered > 0 {
-            self.0.site.served();
-            self.0.site.env.observer.recovered.add(recovered);
-        }
-        wakers.into_iter().for_each(Waker::wake);
     }
 }

@@ -11,11 +11,13 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use redonce_core::resp::{self, Scanner};
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 const READ_SIZE: usize = 32 * 1024;
 /// A buffer that one large value grew past this is let go afterwards.
 const KEPT_CAPACITY: usize = 1 << 20;
+#[cfg(target_os = "linux")]
+const MOST_UNSENT: u32 = 256 * 1024;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     fn socket(&self) -> SockRef<'_>;
@@ -37,15 +39,18 @@ impl Stream for tokio::net::UnixStream {
 /// All progress is kept here and not in futures, so each of those is safe to cancel.
 pub(crate) struct Conn {
     stream: Box<dyn Stream>,
-    input: BytesMut,
+    pub(crate) input: BytesMut,
     scanner: Scanner,
     /// Requests that wait to be written, from `out_at` on.
     pub(crate) out: Vec<u8>,
     out_at: usize,
     written: u64,
+    read: u64,
     unflushed: bool,
     /// Whether the server said that it is part of a cluster.
     pub(crate) clustered: bool,
+    /// Whether it said that it is a primary.
+    pub(crate) primary: bool,
     /// Whether the endpoint closes the connection on `HELLO`, so that this one was made without.
     /// It is then a proxy such as twemproxy, which closes on every command that it does not know.
     pub(crate) hello_unanswered: bool,
@@ -53,6 +58,9 @@ pub(crate) struct Conn {
 
 impl Conn {
     pub(super) fn new(stream: Box<dyn Stream>) -> Self {
+        // The kernel would take megabytes at once, and a slow upload would then look like silence.
+        #[cfg(target_os = "linux")]
+        let _ = stream.socket().set_tcp_notsent_lowat(MOST_UNSENT);
         Self {
             stream,
             input: BytesMut::new(),
@@ -60,8 +68,10 @@ impl Conn {
             out: Vec::new(),
             out_at: 0,
             written: 0,
+            read: 0,
             unflushed: false,
             clustered: false,
+            primary: false,
             hello_unanswered: false,
         }
     }
@@ -71,9 +81,9 @@ impl Conn {
         self.written
     }
 
-    /// What `written` will be once `out` is empty.
-    pub(crate) fn queued(&self) -> u64 {
-        self.written + (self.out.len() - self.out_at) as u64
+    /// A number that changes whenever a byte moves, either way.
+    pub(crate) fn moved(&self) -> u64 {
+        self.written + self.read
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
@@ -101,32 +111,53 @@ impl Conn {
         Poll::Ready(Ok(()))
     }
 
-    /// The next frame, if it is a string, a nil, a count or `OK` that has been read already.
-    #[inline(always)]
-    pub(crate) fn short_frame(&mut self) -> Option<Bytes> {
-        let end = self.scanner.scan_short(&self.input).filter(|&end| end <= KEPT_CAPACITY)?;
-        Some(self.input.split_to(end).freeze())
+    /// Forgets what has not been written, so that it never is.
+    pub(crate) fn mute(&mut self) {
+        (self.out, self.out_at) = (Vec::new(), 0);
+    }
+
+    /// Closes our side only. The other can still answer.
+    pub(crate) async fn shut_down(&mut self) -> io::Result<()> {
+        self.stream.shutdown().await
+    }
+
+    /// Reads all that has come into `input`, with room for the `missing` bytes of a large value.
+    /// It is ready only if it stopped because `input` is full.
+    pub(crate) fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        missing: usize,
+    ) -> Poll<io::Result<()>> {
+        if self.input.capacity() - self.input.len() < missing.max(READ_SIZE / 8) {
+            self.input.reserve(missing + READ_SIZE);
+        }
+        while self.input.len() < self.input.capacity() {
+            let stream = Pin::new(&mut *self.stream);
+            match ready!(tokio_util::io::poll_read_buf(stream, cx, &mut self.input))? {
+                0 => {
+                    let closed =
+                        io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the other side");
+                    return Poll::Ready(Err(closed));
+                }
+                count => self.read += count as u64,
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// The next frame, pushes included.
-    pub(crate) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        let mut filled = Poll::Ready(Ok(()));
         loop {
+            // What came before a close or an error still counts.
             if let Some(frame) = self.scanner.take(&mut self.input).map_err(io::Error::other)? {
                 if frame.len() > KEPT_CAPACITY {
                     self.input = BytesMut::from(&self.input[..]);
                 }
                 return Poll::Ready(Ok(frame));
             }
-            let missing = self.scanner.expects().saturating_sub(self.input.len());
-            if self.input.capacity() - self.input.len() < missing.max(READ_SIZE / 8) {
-                self.input.reserve(missing + READ_SIZE);
-            }
-            let stream = Pin::new(&mut *self.stream);
-            if ready!(tokio_util::io::poll_read_buf(stream, cx, &mut self.input))? == 0 {
-                let closed =
-                    io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the other side");
-                return Poll::Ready(Err(closed));
-            }
+            ready!(filled)?;
+            filled = self.poll_fill(cx, self.scanner.expects().saturating_sub(self.input.len()));
         }
     }
 

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     clock,
     config::{Address, Config, ConfigError, Secret, ServerSettings},
-    error::{Cause, Fault, is_transient},
+    error::{Cause, Reason},
 };
 
 /// Finds a dead peer behind a blocked command, and keeps address translations alive.
@@ -36,7 +36,9 @@ pub(crate) struct Connector {
     pub(crate) db: i64,
     pub(crate) resp3: bool,
     /// Whether to use a cluster's node as if it stood alone.
-    pub(crate) lone: bool,
+    pub(crate) standalone: bool,
+    /// The members of the cluster, or the sentinels' primary, as any login or pool last found them.
+    pub(crate) known: Arc<parking_lot::Mutex<Vec<Address>>>,
     client_name: Option<String>,
     /// Gives the warning that the server does not take the name.
     unnamed: Arc<Once>,
@@ -60,7 +62,8 @@ impl Connector {
             password: server.outside_password()?.or(endpoint.password.clone()),
             db: endpoint.db,
             resp3: endpoint.resp3,
-            lone: false,
+            standalone: false,
+            known: Arc::default(),
             client_name: server.client_name.clone(),
             unnamed: Arc::new(Once::new()),
             suspects: Arc::default(),
@@ -87,7 +90,7 @@ impl Connector {
     }
 
     /// The caller bounds the time.
-    pub(crate) async fn connect(&self, address: &Address) -> Result<Conn, Fault> {
+    pub(crate) async fn connect(&self, address: &Address) -> Result<Conn, Reason> {
         let mut hello = self.suspects.approach(address, clock::now());
         if self.resp3 && hello == Hello::Skip {
             // Learnt by another login. RESP3 can't do without HELLO.
@@ -97,7 +100,7 @@ impl Connector {
         loop {
             let stream = self.open(address).await;
             let mut conn =
-                Conn::new(stream.map_err(|error| Fault::new(Cause::ConnectFailed, error))?);
+                Conn::new(stream.map_err(|error| Reason::new(Cause::ConnectFailed, error))?);
             hello = match (self.handshake(&mut conn, hello).await, hello) {
                 (Ok(()), _) => {
                     if !conn.hello_unanswered {
@@ -105,7 +108,7 @@ impl Connector {
                     }
                     return Ok(conn);
                 }
-                (Err(Unready::Refused(fault)), _) => return Err(fault),
+                (Err(Unready::Refused(reason)), _) => return Err(reason),
                 // Whichever reply is missing: a close on HELLO can swallow that of AUTH too.
                 (Err(Unready::Closed { .. }), Hello::Send) => Hello::Test,
                 (Err(Unready::Closed { at: "HELLO", .. }), Hello::Test) if !self.resp3 => {
@@ -121,7 +124,7 @@ impl Connector {
                         }
                         _ => "",
                     };
-                    return Err(Fault::new(Cause::ConnectFailed, format_args!("{error}{advice}")));
+                    return Err(Reason::new(Cause::ConnectFailed, format_args!("{error}{advice}")));
                 }
             };
             self.suspects.note(address, hello, clock::now());
@@ -161,7 +164,8 @@ impl Connector {
                 match resp::error_text(&reply) {
                     Some(text) => self.judge(command, text).map_err(Unready::Refused)?,
                     None if command == "HELLO" => {
-                        conn.clustered = says_cluster(&reply) && !self.lone
+                        conn.clustered = says(&reply, "mode", "cluster") && !self.standalone;
+                        conn.primary = says(&reply, "role", "master");
                     }
                     None => {}
                 }
@@ -195,17 +199,17 @@ impl Connector {
     }
 
     /// Decides what an error in the handshake means.
-    fn judge(&self, command: &str, error: &[u8]) -> Result<(), Fault> {
+    fn judge(&self, command: &str, error: &[u8]) -> Result<(), Reason> {
         let text = plain_text(error);
         // Any answer to PING shows that somebody listens, which is all that it is sent for.
-        let cause = if is_transient(error) && command != "PING" {
+        let cause = if resp::is_transient(error) && command != "PING" {
             Cause::Unavailable
         } else if text.starts_with("ERR max number of clients") || text.starts_with("DENIED") {
             Cause::ConnectFailed
         } else if text.starts_with("NOAUTH") {
             let advice = "NOAUTH the server wants a password: put it in `url` after a colon, as in \
                 redis://:PASSWORD@host, or in `password`";
-            return Err(Fault::new(Cause::Authentication, advice));
+            return Err(Reason::new(Cause::Authentication, advice));
         } else if command == "AUTH" {
             Cause::Authentication
         } else if command == "PING" || command == "HELLO" && !self.resp3 {
@@ -216,9 +220,9 @@ impl Connector {
             self.warn_unnamed(&text);
             return Ok(());
         } else {
-            return Err(Fault::refused(format_args!("the handshake's {command} got: {text}")));
+            return Err(Reason::refused(format_args!("the handshake's {command} got: {text}")));
         };
-        Err(Fault::new(cause, text))
+        Err(Reason::new(cause, text))
     }
 
     fn warn_unnamed(&self, reason: &str) {
@@ -238,7 +242,7 @@ enum Unready {
         at: &'static str,
         error: io::Error,
     },
-    Refused(Fault),
+    Refused(Reason),
 }
 
 impl Unready {
@@ -246,13 +250,11 @@ impl Unready {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         match error.kind() {
             BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed { at, error },
-            _ => Self::Refused(Fault::new(Cause::ConnectFailed, error)),
+            _ => Self::Refused(Reason::new(Cause::ConnectFailed, error)),
         }
     }
 }
 
-fn says_cluster(hello: &Bytes) -> bool {
-    let mut fields = resp::elements(hello).into_iter().flatten();
-    fields.any(|field| resp::blob(&field) == Some(b"mode"))
-        && fields.next().is_some_and(|mode| resp::blob(&mode) == Some(b"cluster"))
+fn says(hello: &Bytes, name: &str, value: &str) -> bool {
+    resp::field(hello, name).is_some_and(|field| resp::blob(&field) == Some(value.as_bytes()))
 }

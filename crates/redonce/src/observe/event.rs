@@ -1,8 +1,9 @@
 //! Changes that an application may want to act on.
 
+use redonce_core::breaker::BreakerState;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
-use crate::{BreakerState, Cause};
+use crate::error::Cause;
 
 /// Something that happened in a pool.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +33,7 @@ pub enum EventKind {
     LatencyHigh,
     /// It has come down again.
     LatencyNormal,
-    /// The server refuses the ledger, so writes are at-most-once for now.
+    /// The server refuses the ledger or is a router in front of shards, so writes are at-most-once for now.
     Unprotected,
 }
 

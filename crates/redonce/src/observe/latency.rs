@@ -17,6 +17,8 @@ pub(super) struct Latency {
     calls: u64,
     slow: u64,
     bad_windows: u32,
+    /// Calls that waited for work, and so have no latency.
+    blocked: u64,
 }
 
 impl Latency {
@@ -29,19 +31,21 @@ impl Latency {
             calls: 0,
             slow: 0,
             bad_windows: 0,
+            blocked: 0,
         }
     }
 
     /// Returns whether latency is high, when that has just changed.
     #[inline]
-    pub(super) fn record(&mut self, took: Duration, blocking: bool, now: Instant) -> Option<bool> {
+    pub(super) fn record(&mut self, took: Duration, now: Instant) -> Option<bool> {
         self.micros.saturating_record(took.as_secs() * 1_000_000 + u64::from(took.subsec_micros()));
-        if blocking {
-            return None;
-        }
         self.calls += 1;
         self.slow += u64::from(took >= self.slow_from);
         if self.window_end.is_some_and(|end| now < end) { None } else { self.end_window(now) }
+    }
+
+    pub(super) fn count_blocked(&mut self) {
+        self.blocked += 1;
     }
 
     #[cold]
@@ -58,7 +62,12 @@ impl Latency {
     /// The count, the mean, P50 and P99.
     pub(super) fn summary(&self) -> (u64, Duration, Duration, Duration) {
         let at = |quantile| Duration::from_micros(self.micros.value_at_quantile(quantile));
-        (self.micros.len(), Duration::from_secs_f64(self.micros.mean() / 1e6), at(0.5), at(0.99))
+        (
+            self.micros.len() + self.blocked,
+            Duration::from_secs_f64(self.micros.mean() / 1e6),
+            at(0.5),
+            at(0.99),
+        )
     }
 }
 
@@ -74,9 +83,7 @@ mod tests {
         for tick in 0..1200 {
             let slow = matches!(tick, 101..=200 | 501..=900) && tick % 5 == 0;
             let took = if slow { 600 * ms } else { ms };
-            changes.extend(
-                latency.record(took, false, start + tick * 10 * ms).map(|high| (tick, high)),
-            );
+            changes.extend(latency.record(took, start + tick * 10 * ms).map(|high| (tick, high)));
         }
         assert_eq!(changes, [(800, true), (1000, false)]);
 

@@ -18,10 +18,15 @@ impl Count {
         Self(0.into(), metrics::counter!(name, labels))
     }
 
-    #[inline]
     pub(crate) fn add(&self, count: u64) {
         self.0.fetch_add(count, Relaxed);
         self.1.increment(count);
+    }
+
+    /// Adds one, and says whether it is the first.
+    pub(super) fn add_one(&self) -> bool {
+        self.1.increment(1);
+        self.0.fetch_add(1, Relaxed) == 0
     }
 
     pub(crate) fn get(&self) -> u64 {

@@ -15,17 +15,43 @@ pub(crate) use meters::{Count, Held, Level};
 use metrics::{Gauge, Histogram, Label, Unit};
 use parking_lot::Mutex;
 use redonce_core::{
+    breaker::BreakerState,
     budget::Budget,
     ledger::{PERMISSIONS, Refusal},
+    plan::Fallback,
 };
 use tokio::sync::broadcast;
 
 use crate::{
-    BreakerState, Cause, PoolSettings, clock,
-    error::{Failure, Fault},
+    clock,
+    config::PoolSettings,
+    error::{CallError, Cause, Reason},
 };
 
 const LOG_LINES_PER_SECOND: u32 = 5;
+
+/// Each reason for a write to go bare, with its label and what the log says of it once. The first
+/// two are logged where they are found, with the server's own words.
+const FALLBACKS: [(Fallback, &str, Option<&str>); 6] = [
+    (Fallback::NoLedger, "no_ledger", None),
+    (Fallback::Shards, "shards", None),
+    (
+        Fallback::Command,
+        "command",
+        Some("Lua can't run this command, or one beside it in a transaction"),
+    ),
+    (
+        Fallback::Script,
+        "script",
+        Some("the script has flags, or reaches for Lua's globals or settings"),
+    ),
+    (
+        Fallback::UnseenScript,
+        "unseen_script",
+        Some("the script was not loaded through this client"),
+    ),
+    (Fallback::Refused, "refused", Some("the server refused it inside Lua")),
+];
 
 /// What a pool has done since it was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -57,7 +83,7 @@ pub struct Stats {
     pub retries_denied: u64,
     /// Lost replies that the ledger gave back.
     pub recovered: u64,
-    /// Writes that went bare because the server would not have them protected.
+    /// Writes that were to be protected and went bare.
     pub unprotected: u64,
     /// Times that a breaker opened.
     pub breaker_openings: u64,
@@ -92,7 +118,9 @@ pub(crate) struct Observer {
     pub(crate) retries: Count,
     pub(crate) retries_denied: Count,
     pub(crate) recovered: Count,
-    pub(crate) unprotected: Count,
+    unprotected: Count,
+    /// In the order of [`FALLBACKS`].
+    fallbacks: [Count; 6],
     breaker_openings: Count,
     reconnects: Count,
     latency_alerts: Count,
@@ -165,6 +193,13 @@ impl Observer {
                 "redonce.writes.unprotected",
                 "Writes that fell back to at-most-once",
             ),
+            fallbacks: FALLBACKS.map(|(_, reason, _)| {
+                Count::new(
+                    "redonce.writes.fallbacks",
+                    "The same, by reason",
+                    with("reason", reason),
+                )
+            }),
             breaker_openings: count("redonce.breaker.openings", "Times that a breaker opened"),
             reconnects: count("redonce.reconnects", "Shared connections made again"),
             latency_alerts: count("redonce.latency.alerts", "Times that latency stayed high"),
@@ -208,12 +243,14 @@ impl Observer {
         }
     }
 
-    /// Notes a call that returned. One that blocks on purpose is left out of the alert.
-    #[inline]
-    pub(crate) fn returned(&self, started: Instant, now: Instant, blocking: bool) {
+    /// Notes a call that returned. Waiting for work is no latency, so one that blocked is only counted.
+    pub(crate) fn returned(&self, started: Instant, now: Instant, blocked: bool) {
+        if blocked {
+            return self.latency.lock().count_blocked();
+        }
         let took = now.saturating_duration_since(started);
         self.duration.record(took);
-        let change = self.latency.lock().record(took, blocking, now);
+        let change = self.latency.lock().record(took, now);
         change.inspect(|&high| self.latency_changed(high));
     }
 
@@ -226,11 +263,11 @@ impl Observer {
         self.emit(None, if high { EventKind::LatencyHigh } else { EventKind::LatencyNormal });
     }
 
-    pub(crate) fn failed(&self, failure: &Failure) {
-        if failure.unknown { &self.unknown } else { &self.not_executed }.add(1);
+    pub(crate) fn failed(&self, error: &CallError) {
+        if error.unknown { &self.unknown } else { &self.not_executed }.add(1);
         // The other two are counted where they happen, once for all the calls that they catch.
-        if matches!(failure.last.cause, Cause::PoolTimeout | Cause::Deadline) {
-            self.timed_out(failure.last.cause);
+        if matches!(error.last.cause, Cause::PoolTimeout | Cause::Deadline) {
+            self.timed_out(error.last.cause);
         }
     }
 
@@ -275,9 +312,9 @@ impl Observer {
         }
     }
 
-    pub(crate) fn lost(&self, node: String, fault: &Fault) {
-        self.timed_out(fault.cause);
-        self.emit(Some(node), EventKind::ConnectionLost(fault.cause));
+    pub(crate) fn lost(&self, node: String, reason: &Reason) {
+        self.timed_out(reason.cause);
+        self.emit(Some(node), EventKind::ConnectionLost(reason.cause));
     }
 
     pub(crate) fn reconnected(&self, node: String) {
@@ -290,16 +327,40 @@ impl Observer {
         self.emit(Some(node), EventKind::PrimaryChanged);
     }
 
-    pub(crate) fn unprotected(&self, node: String, refusal: &Refusal, prefix: &str) {
-        tracing::warn!(
-            pool = &*self.pool,
-            node,
-            "writes fall back to at-most-once: the server refused `{}` on the ledger. Allow \
-             {PERMISSIONS} on ~{prefix}* ({})",
-            refusal.command,
-            refusal.error,
-        );
+    /// Notes that a node has no ledger for a while, and logs why if that is `news`.
+    pub(crate) fn no_ledger(&self, node: String, news: Option<&Refusal>, prefix: &str) {
+        let pool = &*self.pool;
+        match news {
+            Some(refusal) if refusal.is_about_shards() => tracing::warn!(
+                pool,
+                node,
+                "writes fall back to at-most-once: {}, so a lost reply can't be recovered. Connect \
+                 to the servers themselves, or if there is only one, set `behind_url = \"one-server\"`",
+                refusal.error,
+            ),
+            Some(Refusal { command, error }) => tracing::warn!(
+                pool,
+                node,
+                "writes fall back to at-most-once: the server refused `{command}` on the ledger. \
+                 Allow {PERMISSIONS} on ~{prefix}* ({error})",
+            ),
+            None => {}
+        }
         self.emit(Some(node), EventKind::Unprotected);
+    }
+
+    /// Counts a write that goes bare. `command` is from our table, and so holds nothing of a user's.
+    pub(crate) fn fell_back(&self, why: Fallback, command: &'static str) {
+        self.unprotected.add(1);
+        for ((_, reason, text), count) in
+            FALLBACKS.iter().zip(&self.fallbacks).filter(|it| it.0.0 == why)
+        {
+            if let (true, Some(text)) = (count.add_one(), text) {
+                let (pool, command) =
+                    (&*self.pool, if command.is_empty() { "other" } else { command });
+                tracing::warn!(pool, command, reason, "a write falls back to at-most-once: {text}");
+            }
+        }
     }
 
     /// What a node's breaker calls when it changes.

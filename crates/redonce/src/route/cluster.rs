@@ -12,15 +12,16 @@ use redonce_core::{ledger::plain_text, resp};
 use tokio::sync::{Notify, watch};
 
 use super::{
-    Place,
     map::{self, Redirect, Stretch},
+    member::Member,
     slot::SLOTS,
 };
 use crate::{
-    Cause, ReadFrom, clock,
-    config::Address,
-    error::Fault,
-    pool::{Env, Node, Site, Upkeep},
+    clock,
+    config::{Address, ReadFrom},
+    env::{Env, Upkeep},
+    error::{Cause, Reason},
+    node::{Node, Site},
 };
 
 /// The least time between two readings, however many calls ask for one.
@@ -41,8 +42,6 @@ struct Map {
     owners: Vec<u16>,
     /// Includes nodes that own nothing yet, which a redirect has named.
     shards: Vec<Shard>,
-    /// Everyone who can be asked for the map.
-    members: Vec<Address>,
 }
 
 impl Map {
@@ -51,7 +50,7 @@ impl Map {
     }
 
     fn index_of(&self, address: &Address) -> Option<usize> {
-        let is_at = |shard: &Shard| matches!(&shard.primary.site.place, Place::Member(at, _) if at == address);
+        let is_at = |shard: &Shard| shard.primary.site.place.address().as_ref() == Some(address);
         self.shards.iter().position(is_at)
     }
 
@@ -76,7 +75,7 @@ pub(crate) struct Cluster {
     map: RwLock<Map>,
     wanted: Arc<Notify>,
     /// How the latest reading went.
-    readings: watch::Sender<Result<(), Fault>>,
+    readings: watch::Sender<Result<(), Reason>>,
     upkeep: Upkeep,
 }
 
@@ -151,7 +150,7 @@ impl Cluster {
     }
 
     /// Waits for the next reading, which all who wait share.
-    pub(super) async fn refresh(&self) -> Result<(), Fault> {
+    pub(super) async fn refresh(&self) -> Result<(), Reason> {
         let mut readings = self.readings.subscribe();
         self.refresh_soon();
         let _ = readings.changed().await;
@@ -159,14 +158,18 @@ impl Cluster {
     }
 
     fn node(&self, address: &Address, replica: bool) -> Arc<Node> {
-        Node::new(&self.env, Place::Member(address.clone(), self.this.clone()), replica)
+        Node::new(
+            &self.env,
+            Member { address: address.clone(), cluster: self.this.clone() },
+            replica,
+        )
     }
 
     /// The first answer from any member, asking those first that have not failed us.
-    async fn read(&self) -> Result<Vec<Stretch>, Fault> {
+    async fn read(&self) -> Result<Vec<Stretch>, Reason> {
         let failing = self.nodes().into_iter().filter(|node| !node.site.is_healthy());
         let failing: Vec<_> = failing.filter_map(|node| node.site.place.address()).collect();
-        let mut members = self.map.read().members.clone();
+        let mut members = self.env.connector.known.lock().clone();
         fastrand::shuffle(&mut members);
         let seeds: Vec<_> =
             self.seeds.iter().filter(|seed| !members.contains(seed)).cloned().collect();
@@ -174,37 +177,37 @@ impl Cluster {
         members.sort_by_key(|member| failing.contains(member));
 
         let (mut unasked, mut asked) = (members.iter(), FuturesUnordered::new());
-        let mut fault = Fault::from(Cause::ConnectFailed);
+        let mut reason = Reason::from(Cause::ConnectFailed);
         loop {
             asked.extend(unasked.next().map(|member| self.ask(member)));
             match tokio::time::timeout(STAGGER, asked.next()).await {
                 Ok(Some(Ok(stretches))) => return Ok(stretches),
-                Ok(Some(Err(latest))) => fault = latest,
-                Ok(None) => return Err(fault),
+                Ok(Some(Err(latest))) => reason = latest,
+                Ok(None) => return Err(reason),
                 Err(_) => {}
             }
         }
     }
 
-    async fn ask(&self, member: &Address) -> Result<Vec<Stretch>, Fault> {
+    async fn ask(&self, member: &Address) -> Result<Vec<Stretch>, Reason> {
         let exchange = async {
             let mut conn = self.env.connector.connect(member).await?;
             conn.request(&[b"CLUSTER", b"SLOTS"])
                 .await
-                .map_err(|error| Fault::new(Cause::ConnectFailed, error))
+                .map_err(|error| Reason::new(Cause::ConnectFailed, error))
         };
         let reply = clock::until(clock::now() + self.env.settings.connect_timeout, exchange).await;
         let reply = reply.ok_or(Cause::ConnectTimeout)??;
         if let Some(error) = resp::error_text(&reply) {
-            let cause =
-                if crate::error::is_transient(error) { Cause::Unavailable } else { Cause::Refused };
-            return Err(Fault::new(
+            let cause = if resp::is_transient(error) { Cause::Unavailable } else { Cause::Refused };
+            return Err(Reason::new(
                 cause,
                 format_args!("CLUSTER SLOTS got: {}", plain_text(error)),
             ));
         }
         let stretches = map::stretches(&reply, member).filter(|stretches| !stretches.is_empty());
-        stretches.ok_or_else(|| Fault::new(Cause::Unavailable, "the cluster has no slots assigned"))
+        stretches
+            .ok_or_else(|| Reason::new(Cause::Unavailable, "the cluster has no slots assigned"))
     }
 
     fn install(&self, mut stretches: Vec<Stretch>) {
@@ -222,18 +225,20 @@ impl Cluster {
         };
         let reads_replicas = self.env.settings.read_from == ReadFrom::Replica;
         let mut new = Map { owners: vec![u16::MAX; SLOTS], ..Map::default() };
+        let mut members = Vec::new();
         for Stretch { slots, primary, replicas } in stretches {
             let index = new.index_of(&primary).unwrap_or_else(|| {
                 let readable =
                     replicas.iter().filter(|_| reads_replicas).map(|replica| node(replica, true));
                 new.shards
                     .push(Shard { primary: node(&primary, false), replicas: readable.collect() });
-                new.members.extend(replicas.into_iter().chain([primary]));
+                members.extend(replicas.into_iter().chain([primary]));
                 new.shards.len() - 1
             });
             new.owners.get_mut(slots).unwrap_or_default().fill(index as u16);
         }
 
+        *self.env.connector.known.lock() = members;
         let after = new.primaries();
         let before = std::mem::replace(&mut *self.map.write(), new).primaries();
         let is_among = |node: &Arc<Node>, nodes: &[Arc<Node>]| {
@@ -241,7 +246,7 @@ impl Cluster {
         };
         for node in known.values().filter(|node| !node.site.replica && !is_among(node, &after)) {
             if is_among(node, &before) || !node.site.is_healthy() {
-                node.link.supersede();
+                node.supersede();
             }
         }
         for node in after.iter().filter(|node| !before.is_empty() && !is_among(node, &before)) {

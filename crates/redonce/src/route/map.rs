@@ -61,7 +61,7 @@ impl Redirect {
     /// only a new slot map can say where that node is.
     pub(super) fn parse(error: &[u8], from: &Address) -> Option<Self> {
         let mut words = str::from_utf8(error).ok()?.split(' ');
-        let ask = words.next().filter(|_| is_redirect(error))? == "ASK";
+        let ask = words.next().filter(|_| resp::is_redirect(error))? == "ASK";
         let slot = words.next()?.parse().ok().filter(|&slot| usize::from(slot) < SLOTS)?;
         let (host, port) = words.next()?.rsplit_once(':')?;
         Some(Self {
@@ -70,10 +70,6 @@ impl Redirect {
             to: beside(from, host.trim_matches(['[', ']']), port.parse().ok()?)?,
         })
     }
-}
-
-pub(crate) fn is_redirect(error: &[u8]) -> bool {
-    error.starts_with(b"MOVED ") || error.starts_with(b"ASK ")
 }
 
 /// A node with an empty host is on the host of the node that names it.

@@ -1,11 +1,11 @@
 //! Decides which node a command goes to.
 
 mod cluster;
+mod fixed;
 mod map;
-mod place;
+mod member;
 mod sentinel;
 mod slot;
-mod trail;
 
 use std::{
     borrow::Cow,
@@ -13,21 +13,16 @@ use std::{
 };
 
 use cluster::Cluster;
-pub(crate) use map::is_redirect;
-pub(crate) use place::Place;
-use redonce_core::{
-    command::{Command, Flags},
-    resp,
-};
+use fixed::Fixed;
+use redonce_core::command::Command;
 use sentinel::Sentinel;
 pub(crate) use slot::{slot, tag};
-pub(crate) use trail::Trail;
 
 use crate::{
-    Cause,
     config::Address,
-    error::Fault,
-    pool::{Env, Node, Site},
+    env::Env,
+    error::{Cause, Reason},
+    node::{Node, Site},
 };
 
 pub(crate) struct Router {
@@ -44,11 +39,12 @@ impl Router {
         let seeds: Vec<_> =
             config.server.seeds.iter().filter_map(|seed| Address::parse(seed)).collect();
         let address = seeds.first().unwrap_or(&config.endpoint.address).clone();
-        let home =
-            Node::new(env, sentinel.clone().map_or(Place::Fixed(address), Place::Watched), false);
-        if let Some(sentinel) = &sentinel {
-            sentinel.node.get_or_init(|| Arc::downgrade(&home));
-        }
+        let fixed = Fixed::new(address);
+        let (home, watched) = match &sentinel {
+            Some(sentinel) => (Node::new(env, sentinel.clone(), false), &sentinel.node),
+            None => (Node::new(env, fixed.clone(), false), &fixed.node),
+        };
+        watched.get_or_init(|| Arc::downgrade(&home));
         let cluster =
             if seeds.is_empty() { OnceLock::new() } else { Cluster::new(env, seeds).into() };
         Self { home, sentinel, cluster }
@@ -59,10 +55,13 @@ impl Router {
         self.cluster.get().is_some()
     }
 
-    /// Switches to routing by slot, if the server has said that it is in a cluster.
+    /// Switches to routing by slot, if the server has said that it is in a cluster: to us, or to
+    /// another login or pool.
     pub(crate) fn detect(&self) {
         let site = &self.home.site;
-        if site.clustered.load(Relaxed) {
+        let found_by_others =
+            self.sentinel.is_none() && !site.env.connector.known.lock().is_empty();
+        if site.clustered.load(Relaxed) || found_by_others {
             self.cluster.get_or_init(|| {
                 Cluster::new(&site.env, site.place.address().into_iter().collect())
             });
@@ -74,6 +73,10 @@ impl Router {
     /// The node to name in an error when no other was reached.
     pub(crate) fn home(&self) -> &Site {
         &self.home.site
+    }
+
+    pub(crate) fn home_node(&self) -> &Node {
+        &self.home
     }
 
     /// The primary for `slot`, or any for none, if that is known without asking.
@@ -89,11 +92,11 @@ impl Router {
     }
 
     /// The primary for `slot`, or any for none. The caller bounds the time.
-    pub(crate) async fn primary(&self, slot: Option<u16>) -> Result<Arc<Node>, Fault> {
+    pub(crate) async fn primary(&self, slot: Option<u16>) -> Result<Arc<Node>, Reason> {
         if let (None, Some(cluster)) = (self.primary_now(slot), self.cluster.get()) {
             cluster.refresh().await?;
         }
-        let unserved = || Fault::new(Cause::Unavailable, "no node serves the slot");
+        let unserved = || Reason::new(Cause::Unavailable, "no node serves the slot");
         self.primary_now(slot).map(Cow::into_owned).ok_or_else(unserved)
     }
 
@@ -135,7 +138,7 @@ impl Router {
 
     /// The one slot of all the keys of `commands`, where slots matter and there are keys.
     #[inline]
-    pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Result<Option<u16>, Fault> {
+    pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Result<Option<u16>, Reason> {
         if !self.is_cluster() {
             return Ok(None);
         }
@@ -143,22 +146,10 @@ impl Router {
         let first = slots.next();
         match slots.all(|slot| Some(slot) == first) {
             true => Ok(first),
-            false => Err(Fault::refused(
+            false => Err(Reason::refused(
                 "CROSSSLOT the keys are in different slots: give them one hash tag, as in \
                  {user1}:name and {user1}:age",
             )),
         }
     }
-
-    /// Whether `command` may go to several nodes.
-    #[inline]
-    pub(crate) fn may_scatter(&self, command: &Command<'_>) -> bool {
-        self.is_cluster()
-            && (command.spec().has(Flags::EVERY_NODE) || command.spec().name == "scan")
-    }
-}
-
-/// Whether a reply to `ROLE` is a primary's. `None` if it names no role.
-fn says_primary(reply: &bytes::Bytes) -> Option<bool> {
-    Some(resp::blob(&resp::elements(reply)?.next()?)? == b"master")
 }

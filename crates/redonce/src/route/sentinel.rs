@@ -6,18 +6,19 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
-use redonce_core::{ledger::plain_text, resp};
+use redonce_core::{backoff::Backoff, ledger::plain_text, resp};
 use tokio::sync::watch;
 
-use super::Place;
+use super::fixed::Fixed;
 use crate::{
-    Backoff, Cause, ReadFrom, clock,
-    config::Address,
-    error::Fault,
+    clock,
+    config::{Address, ReadFrom},
+    env::{Env, Upkeep},
+    error::{Cause, Reason},
     net::{Conn, Connector},
-    pool::{Env, Node, Upkeep},
+    node::{Node, Place, Site},
 };
 
 /// How often a sentinel that has announced nothing is asked again.
@@ -40,7 +41,7 @@ pub(crate) struct Sentinel {
     env: Arc<Env>,
     sentinels: Vec<Address>,
     /// For each sentinel, what it said or why it has said nothing.
-    views: Mutex<Vec<Option<Result<View, Fault>>>>,
+    views: Mutex<Vec<Option<Result<View, Reason>>>>,
     primary: watch::Sender<Option<Address>>,
     pub(super) node: OnceLock<Weak<Node>>,
     replicas: Mutex<Vec<Arc<Node>>>,
@@ -62,11 +63,11 @@ impl Sentinel {
         })
     }
 
-    pub(super) fn master(&self) -> &str {
+    fn master(&self) -> &str {
         self.env.config.server.master.as_deref().unwrap_or_default()
     }
 
-    pub(super) fn primary(&self) -> Option<Address> {
+    fn primary(&self) -> Option<Address> {
         self.primary.borrow().clone()
     }
 
@@ -75,7 +76,7 @@ impl Sentinel {
     }
 
     /// A connection to the server that the sentinels name, once it has agreed that it is the primary.
-    pub(super) async fn connect(self: &Arc<Self>) -> Result<Conn, Fault> {
+    async fn connect_to_primary(self: &Arc<Self>) -> Result<Conn, Reason> {
         let this = self.clone();
         self.upkeep.ensure(&self.env, || async move {
             join_all((0..this.sentinels.len()).map(|index| this.follow(index))).await;
@@ -91,36 +92,25 @@ impl Sentinel {
         };
 
         let mut conn = self.env.connector.connect(&address).await?;
-        let reply = conn
-            .request(&[b"ROLE"])
-            .await
-            .map_err(|error| Fault::new(Cause::ConnectFailed, error))?;
+        let reply = conn.request(&[b"ROLE"]).await;
+        let reply = reply.map_err(|error| Reason::new(Cause::ConnectFailed, error))?;
         // An ACL may forbid ROLE. A replica then gives itself away by refusing the ledger.
-        match super::says_primary(&reply) {
-            Some(true) | None => Ok(conn),
-            Some(false) => {
-                Err(Fault::new(Cause::Unavailable, "ROLE says that it is not the primary"))
-            }
-        }
-    }
-
-    pub(super) fn connect_timeout(&self) -> Fault {
-        match self.primary() {
-            Some(_) => Cause::ConnectTimeout.into(),
-            None => Fault::new(Cause::ConnectTimeout, "no sentinel has named the primary"),
+        match resp::elements(&reply).and_then(|mut parts| text(&parts.next()?)).as_deref() {
+            Some("master") | None => Ok(conn),
+            Some(_) => Err(Reason::new(Cause::Unavailable, "ROLE says that it is not the primary")),
         }
     }
 
     /// The most telling reason why no sentinel has named the primary.
-    fn silence(&self) -> Option<Fault> {
+    fn silence(&self) -> Option<Reason> {
         let views = self.views.lock();
-        let faults = views
+        let reasons = views
             .iter()
             .zip(&self.sentinels)
             .filter_map(|(view, at)| Some((view.as_ref()?.as_ref().err()?, at)));
-        let (fault, at) = faults.max_by_key(|(fault, _)| fault.cause.is_final())?;
-        let detail = fault.detail.as_deref().unwrap_or("no answer");
-        Some(Fault::new(fault.cause, format_args!("sentinel {at}: {detail}")))
+        let (reason, at) = reasons.max_by_key(|(reason, _)| reason.cause.is_final())?;
+        let detail = reason.detail.as_deref().unwrap_or("no answer");
+        Some(Reason::new(reason.cause, format_args!("sentinel {at}: {detail}")))
     }
 
     async fn follow(&self, index: usize) {
@@ -128,8 +118,8 @@ impl Sentinel {
         let pace = Backoff::default().cap(Duration::from_secs(1));
         let mut delays = pace.clone();
         loop {
-            let Err(fault) = self.listen(index, &connector, || delays = pace.clone()).await;
-            self.note(index, Err(fault));
+            let Err(reason) = self.listen(index, &connector, || delays = pace.clone()).await;
+            self.note(index, Err(reason));
             tokio::time::sleep(delays.next().unwrap_or_default()).await;
         }
     }
@@ -140,7 +130,7 @@ impl Sentinel {
         index: usize,
         connector: &Connector,
         mut heard: impl FnMut(),
-    ) -> Result<std::convert::Infallible, Fault> {
+    ) -> Result<std::convert::Infallible, Reason> {
         let (address, settings) = (&self.sentinels[index], &self.env.settings);
         let both =
             async { tokio::try_join!(connector.connect(address), connector.connect(address)) };
@@ -154,18 +144,18 @@ impl Sentinel {
             self.note(index, Ok(view.ok_or(Cause::CommandTimeout)??));
             heard();
             if let Ok(Err(error)) = tokio::time::timeout(POLL, news.frame()).await {
-                return Err(Fault::new(Cause::ConnectFailed, error));
+                return Err(Reason::new(Cause::ConnectFailed, error));
             }
         }
     }
 
-    async fn ask(&self, conn: &mut Conn) -> Result<View, Fault> {
+    async fn ask(&self, conn: &mut Conn) -> Result<View, Reason> {
         let mut ask = async |what: &str| {
             let reply =
                 conn.request(&[b"SENTINEL", what.as_bytes(), self.master().as_bytes()]).await;
-            let reply = reply.map_err(|error| Fault::new(Cause::ConnectFailed, error))?;
+            let reply = reply.map_err(|error| Reason::new(Cause::ConnectFailed, error))?;
             match resp::error_text(&reply) {
-                Some(error) => Err(Fault::new(Cause::ConnectFailed, plain_text(error))),
+                Some(error) => Err(Reason::new(Cause::ConnectFailed, plain_text(error))),
                 None => Ok(reply),
             }
         };
@@ -176,7 +166,7 @@ impl Sentinel {
         let mut named = resp::elements(&named).into_iter().flatten().filter_map(|part| text(&part));
         let primary = address(named.next(), named.next());
         let primary =
-            primary.ok_or_else(|| Fault::new(Cause::ConnectFailed, "it names no primary"))?;
+            primary.ok_or_else(|| Reason::new(Cause::ConnectFailed, "it names no primary"))?;
 
         let mut replicas = Vec::new();
         if self.env.settings.read_from == ReadFrom::Replica {
@@ -190,7 +180,7 @@ impl Sentinel {
         Ok(View { epoch: epoch.unwrap_or(0), primary, replicas, heard: clock::now() })
     }
 
-    fn note(&self, index: usize, view: Result<View, Fault>) {
+    fn note(&self, index: usize, view: Result<View, Reason>) {
         let mut views = self.views.lock();
         if view.is_ok() || !matches!(views[index], Some(Ok(_))) {
             views[index] = Some(view);
@@ -198,7 +188,15 @@ impl Sentinel {
         let (now, current) = (clock::now(), self.primary());
         let best = views.iter().flatten().flatten().filter(|view| now - view.heard < MEMORY);
         let best = best.max_by_key(|view| (view.epoch, Some(&view.primary) == current.as_ref()));
-        let primary = best.map(|view| view.primary.clone()).or(current.clone());
+        let mut primary = best.map(|view| view.primary.clone()).or(current.clone());
+        let mut known = self.env.connector.known.lock();
+        match &primary {
+            Some(primary) => *known = vec![primary.clone()],
+            // No sentinel answers us, but one has answered another login or pool.
+            None if views.iter().all(Option::is_some) => primary = known.first().cloned(),
+            None => {}
+        }
+        drop(known);
         if let Some(view) = best {
             let mut replicas = self.replicas.lock();
             let known = |address: &Address| {
@@ -209,7 +207,7 @@ impl Sentinel {
             };
             let node = |address: &Address| {
                 known(address)
-                    .unwrap_or_else(|| Node::new(&self.env, Place::Fixed(address.clone()), true))
+                    .unwrap_or_else(|| Node::new(&self.env, Fixed::new(address.clone()), true))
             };
             *replicas = view
                 .replicas
@@ -224,9 +222,36 @@ impl Sentinel {
         let switched = current.is_some() && primary != current;
         self.primary.send_replace(primary);
         if let Some(node) = self.node.get().and_then(Weak::upgrade).filter(|_| switched) {
-            self.env.observer.primary_changed(node.site.name());
             node.site.replaced();
-            node.link.supersede();
+            node.supersede();
+        }
+    }
+}
+
+impl Place for Arc<Sentinel> {
+    fn connect<'a>(&'a self, _: &'a Site) -> BoxFuture<'a, Result<Conn, Reason>> {
+        Box::pin(self.connect_to_primary())
+    }
+
+    fn address(&self) -> Option<Address> {
+        self.primary()
+    }
+
+    fn label(&self) -> String {
+        self.master().into()
+    }
+
+    fn connect_timeout(&self) -> Reason {
+        let advice = match self.env.config.endpoint.tls {
+            true => ". If the sentinels don't use TLS, set `sentinel.tls = false`",
+            false => "",
+        };
+        match self.primary() {
+            Some(_) => Cause::ConnectTimeout.into(),
+            None => Reason::new(
+                Cause::ConnectTimeout,
+                format!("no sentinel has named the primary{advice}"),
+            ),
         }
     }
 }
@@ -236,13 +261,7 @@ fn text(frame: &[u8]) -> Option<String> {
 }
 
 fn field(fields: &Bytes, name: &str) -> Option<String> {
-    let mut fields = resp::elements(fields)?;
-    loop {
-        let (key, value) = (fields.next()?, fields.next()?);
-        if resp::blob(&key) == Some(name.as_bytes()) {
-            return text(&value);
-        }
-    }
+    text(&resp::field(fields, name)?)
 }
 
 fn address(host: Option<String>, port: Option<String>) -> Option<Address> {

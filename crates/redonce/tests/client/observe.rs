@@ -104,23 +104,32 @@ async fn timeouts_are_counted_by_layer_and_open_the_breaker() {
             .breaker_threshold(2)
             .breaker_cooldown(AGES)
     };
-    let (_server, relay, client, scrape) = observed(set);
+    let (server, relay, client, scrape) = observed(set);
     let () = query(&client, "PING").await.unwrap();
     let mut events = client.events();
     scrape.assert(&[("redonce_breaker_state", 0), ("redonce_calls_max", 1)]);
 
-    relay.silence_open();
-    tokio::join!(biased; async { failure(&client.with_deadline(ms(300)), "PING").await }, failure(&client, "PING"));
-    failure(&client.with_timeout(ms(20)), "PING").await;
-    relay.silence_new();
-    failure(&client, "PING").await;
-
+    server.freeze();
+    let hurried = client.with_deadline(ms(300));
+    tokio::join!(biased; failure(&hurried, "INCR n"), failure(&client, "PING"));
+    server.thaw();
+    let () = query(&client, "PING").await.unwrap();
     scrape.assert(&[
         ("redonce_timeouts deadline", 1),
         ("redonce_timeouts pool", 1),
-        ("redonce_timeouts command", 1),
-        ("redonce_timeouts connect", 1),
         ("db_client_connection_timeouts", 1),
+    ]);
+
+    relay.silence_open();
+    let () = query(&client.with_timeout(ms(50)).with_max_retries(1000), "PING").await.unwrap();
+    relay.silence_new();
+    relay.reset_open().await;
+    for _ in 0..2 {
+        failure(&client, "PING").await;
+    }
+    assert!(scrape.get("redonce_timeouts connect") >= 1.0);
+    scrape.assert(&[
+        ("redonce_timeouts command", 1),
         ("redonce_failures not_executed", 4),
         ("redonce_breaker_openings", 1),
         ("redonce_breaker_state", 2),

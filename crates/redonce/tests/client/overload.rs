@@ -300,14 +300,14 @@ fn a_pool_with_its_own_runtime_is_not_stalled_by_a_blocked_one() {
 #[tokio::test]
 async fn one_handle_can_override_timeout_deadline_and_retries() {
     let (_server, relay, client) = setup(|config| patient(config).breaker_enabled(false)).await;
-    relay.inject_randomly(&[Fault::Silence], "GET", 1.0, 0);
+    relay.inject_randomly(&[Fault::Silence], "\nGET", 1.0, 0);
 
-    let hasty = client.with_timeout(ms(50));
+    let hasty = client.with_timeout(ms(500));
     let error = failure(&hasty.with_max_retries(1), "GET k").await;
     assert_ended(&error, Outcome::NotExecuted, Cause::CommandTimeout);
     assert!(error.to_string().contains("2 attempts"), "{error}");
     assert_ended(
-        &failure(&client.with_deadline(ms(50)), "GET k").await,
+        &failure(&client.with_deadline(ms(50)).with_max_retries(100), "GET k").await,
         Outcome::NotExecuted,
         Cause::Deadline,
     );
@@ -350,5 +350,20 @@ async fn a_shutdown_that_runs_out_of_time_tells_each_call_the_truth() {
         calls.into_iter().zip([Outcome::Unknown, Outcome::NotExecuted, Outcome::Unknown])
     {
         assert_ended(&call.await.unwrap().unwrap_err(), outcome, Cause::Closed);
+    }
+}
+
+#[tokio::test]
+async fn the_error_for_a_full_pool_names_its_settings() {
+    let set = |config| patient(config).max_in_flight(1).max_connections(1).max_waiting(1);
+    let (server, _relay, client) = setup(|config| set(config).pool_timeout(ms(50))).await;
+    server.freeze();
+
+    for (line, limit) in [("GET k", "max_in_flight"), ("BLPOP q 0", "max_connections")] {
+        let [_running, waiting, refused] = [(); 3].map(|()| spawn::<()>(&client, line));
+        for (call, setting) in [(waiting, "timeouts.pool"), (refused, "max_waiting")] {
+            let error = call.await.unwrap().unwrap_err().to_string();
+            assert!(error.contains(limit) && error.contains(setting), "{error}");
+        }
     }
 }

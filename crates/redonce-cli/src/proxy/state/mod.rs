@@ -15,7 +15,7 @@ use bytes::Bytes;
 pub(super) use login::Change;
 use redonce::{
     Outcome,
-    internal::{Answer, Denial, Failure, Login, Topic, TopicKind},
+    internal::{Answer, Denial, Login, NoReply, Topic, TopicKind},
 };
 use redonce_core::command::{Class, Command};
 
@@ -90,7 +90,7 @@ struct Watch {
     /// The first key that the server watches.
     key: Option<Bytes>,
     /// A `WATCH` that failed, with the request that would make up for it if one can.
-    missed: Option<(Failure, Option<Bytes>)>,
+    missed: Option<(NoReply, Option<Bytes>)>,
 }
 
 enum Standing {
@@ -429,7 +429,7 @@ impl ClientState {
     }
 
     /// A change has failed for a reason that a server would not have had.
-    pub(super) fn stray(&mut self, wanted: Option<Login>, failure: Failure) -> Answer {
+    pub(super) fn stray(&mut self, wanted: Option<Login>, failure: NoReply) -> Answer {
         self.closing |= wanted.is_none();
         self.standing = Standing::Astray(wanted);
         Err(failure)
@@ -490,7 +490,7 @@ impl ClientState {
         &mut self,
         command: &Command<'_>,
         request: &Bytes,
-        verdict: Result<Option<Bytes>, Failure>,
+        verdict: Result<Option<Bytes>, NoReply>,
     ) -> Bytes {
         match (verdict, &mut self.multi) {
             (Ok(Some(error)), _) => {
@@ -553,7 +553,7 @@ impl ClientState {
                 debug_assert_eq!(failure.outcome, Outcome::NotExecuted);
                 let remedy = (repeats != Some(false)).then(|| Bytes::copy_from_slice(request));
                 let text = format!("{}, at this transaction's WATCH", failure.text).into();
-                *missed = Some((Failure { text, ..failure.clone() }, remedy));
+                *missed = Some((NoReply { text, ..failure.clone() }, remedy));
             }
         }
         answer
@@ -642,7 +642,7 @@ fn as_exec_abort(error: &[u8]) -> Bytes {
     [b"-EXECABORT Transaction discarded because of: ", reason].concat().into()
 }
 
-fn unavailable(name: &str, place: &str) -> Failure {
+fn unavailable(name: &str, place: &str) -> NoReply {
     frame::refusal(format_args!("'{}' is not available {place}", name.replace('|', " ")))
 }
 

@@ -12,7 +12,7 @@ fn converse(commands: &str) -> (String, ClientState) {
     let mut seen = Vec::new();
     for line in commands.split("; ") {
         let denial = match line.as_bytes()[0] {
-            b'!' => Some(Denial::Failed(Failure::not_executed(Cause::ConnectFailed, "away"))),
+            b'!' => Some(Denial::Failed(NoReply::not_executed(Cause::ConnectFailed, "away"))),
             b'?' => Some(Denial::Rejected("ERR no".into())),
             _ => None,
         };

@@ -8,13 +8,18 @@ use std::{
 use tokio::sync::Semaphore;
 
 use super::Site;
-use crate::{Cause, clock};
+use crate::{
+    clock,
+    error::{Cause, Reason},
+};
 
 /// tokio's semaphore takes a lock for each release, so it is used only while someone waits.
 /// Otherwise entering and leaving are one atomic step each.
 pub(crate) struct Gate {
     free: AtomicU32,
     size: u32,
+    /// The settings that set its size, to name when it is too small.
+    limit: &'static str,
     waiting: AtomicUsize,
     /// Keeps the waiters in order. It has permits only while there are any.
     line: Semaphore,
@@ -31,9 +36,9 @@ impl Drop for Permit<'_> {
 }
 
 impl Gate {
-    pub(crate) fn new(size: u32) -> Self {
+    pub(crate) fn new(size: u32, limit: &'static str) -> Self {
         let size = (size as usize).min(Semaphore::MAX_PERMITS) as u32;
-        Self { free: size.into(), size, waiting: 0.into(), line: Semaphore::new(0) }
+        Self { free: size.into(), size, limit, waiting: 0.into(), line: Semaphore::new(0) }
     }
 
     /// It does not pass those who wait. More permits than there are take them all.
@@ -53,15 +58,19 @@ impl Gate {
         permits: u32,
         site: &Site,
         deadline: Instant,
-    ) -> Result<Permit<'_>, Cause> {
+    ) -> Result<Permit<'_>, Reason> {
         if let Some(permit) = self.try_enter(permits) {
             return Ok(permit);
         }
         let (settings, observer) = (&site.env.settings, &site.env.observer);
         let ahead = self.waiting.fetch_add(1, SeqCst);
         let _place = Place(self);
-        if ahead >= settings.max_waiting || site.is_down() {
-            return Err(Cause::QueueFull);
+        let full =
+            |cause, why| Reason::new(cause, format_args!("{} is reached, {why}", self.limit));
+        if ahead >= settings.max_waiting {
+            return Err(full(Cause::QueueFull, "and so is `max_waiting`"));
+        } else if site.is_down() {
+            return Err(full(Cause::QueueFull, "and the server can't be reached"));
         }
         let _pending = observer.waiting.hold();
         let started = clock::now();
@@ -70,8 +79,11 @@ impl Gate {
         self.hand_over();
         let granted = clock::until(end, self.line.acquire_many(permits)).await;
         observer.wait_time.record(clock::now() - started);
-        let timeout = if end < deadline { Cause::PoolTimeout } else { Cause::Deadline };
-        granted.and_then(Result::ok).ok_or(timeout)?.forget();
+        let timeout = || match end < deadline {
+            true => full(Cause::PoolTimeout, "and stayed so for `timeouts.pool`"),
+            false => full(Cause::Deadline, "and stayed so for `timeouts.deadline`"),
+        };
+        granted.and_then(Result::ok).ok_or_else(timeout)?.forget();
         Ok(Permit(self, permits))
     }
 

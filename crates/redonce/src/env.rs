@@ -5,7 +5,11 @@ use std::{io, sync::Arc};
 use tokio::{runtime, sync::oneshot, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Config, PoolSettings, net::Connector, observe::Observer};
+use crate::{
+    config::{Config, PoolSettings},
+    net::Connector,
+    observe::Observer,
+};
 
 pub(crate) struct Env {
     pub(crate) config: Arc<Config>,
@@ -13,19 +17,22 @@ pub(crate) struct Env {
     pub(crate) connector: Connector,
     pub(crate) observer: Arc<Observer>,
     thread: Option<Thread>,
-    /// Cancelled when the pool is closed or dropped.
+    /// Cancelled when the pool takes no more calls.
+    pub(crate) closing: CancellationToken,
+    /// Cancelled when those that it had have ended, or it is dropped.
     pub(crate) stop: CancellationToken,
 }
 
 impl Env {
-    pub(super) fn new(
+    pub(crate) fn new(
         config: Arc<Config>,
         settings: PoolSettings,
         connector: Connector,
         observer: Arc<Observer>,
     ) -> io::Result<Self> {
         let thread = settings.own_runtime.then(Thread::start).transpose()?;
-        Ok(Self { config, settings, connector, observer, thread, stop: CancellationToken::new() })
+        let (closing, stop) = (CancellationToken::new(), CancellationToken::new());
+        Ok(Self { config, settings, connector, observer, thread, closing, stop })
     }
 
     /// Runs `task` on the pool's runtime, or else on the caller's.

@@ -1,9 +1,5 @@
 //! A pool: its own nodes, permits, budget and counts.
 
-mod env;
-mod gate;
-mod site;
-
 use std::{
     io,
     sync::{
@@ -16,59 +12,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use env::{Env, Thread, Upkeep};
-pub(crate) use gate::{Gate, Permit};
 use parking_lot::Mutex;
 use redonce_core::budget::Budget;
-pub(crate) use site::Site;
 
 use crate::{
-    Config, PoolSettings, clock,
-    dedicated::Shelf,
-    link::Link,
+    catalog::Catalog,
+    clock,
+    config::{Config, PoolSettings},
+    env::Env,
     net::Connector,
     observe::Observer,
-    route::{Place, Router},
+    route::Router,
     scripts::Scripts,
 };
 
 const RETRIES_PER_SECOND: u32 = 10;
 
-/// One server, as one pool uses it. Permits are per node, so that a frozen one can't hold them all.
-pub(crate) struct Node {
-    pub(crate) site: Arc<Site>,
-    pub(crate) link: Arc<Link>,
-    pub(crate) gate: Gate,
-    /// A request takes one more permit for each this many bytes, so one gate bounds calls and bytes.
-    pub(crate) bytes_per_permit: usize,
-    pub(crate) shelf: Arc<Shelf>,
-}
-
-impl Node {
-    pub(crate) fn new(env: &Arc<Env>, place: Place, replica: bool) -> Arc<Self> {
-        let PoolSettings { max_in_flight, max_in_flight_bytes, .. } = env.settings;
-        let site = Arc::new(Site::new(env.clone(), place, replica));
-        Arc::new(Self {
-            link: Link::new(site.clone()),
-            gate: Gate::new(max_in_flight),
-            bytes_per_permit: (max_in_flight_bytes / max_in_flight as usize).max(1),
-            shelf: Shelf::new(site.clone()),
-            site,
-        })
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        self.link.close();
-        self.shelf.close();
-    }
-}
-
 pub(crate) struct Pool {
     pub(crate) env: Arc<Env>,
     pub(crate) router: Router,
     pub(crate) scripts: Arc<Scripts>,
+    pub(crate) catalog: Catalog,
     /// With the number of calls that it has been credited with.
     budget: Mutex<(Budget, u64)>,
     started: AtomicU64,
@@ -101,6 +65,7 @@ impl Pool {
             router: Router::new(&env),
             env,
             scripts,
+            catalog: Catalog::default(),
             budget: Mutex::new((budget, 0)),
             started: 0.into(),
             ended: 0.into(),
@@ -133,9 +98,10 @@ impl Pool {
         budget.withdraw(clock::now())
     }
 
-    /// Refuses new calls from now on.
+    /// Refuses new calls from now on, and ends those that only wait for work.
     pub(crate) fn close(&self) {
         self.closed.store(true, SeqCst);
+        self.env.closing.cancel();
     }
 
     /// Lets running calls end, then closes the connections. Says whether all of that was done by `end`.

@@ -1,0 +1,75 @@
+//! Why the server would not run something of the ledger's.
+
+use crate::resp;
+
+/// Starts our Lua's word that a command was refused. It is a status and not an error, since
+/// servers reword a script's errors.
+const NOTE: &[u8] = b"+\x01R ";
+
+const SHARDS: &str = "the endpoint spreads keys over several servers";
+
+/// The server's objection to a ledger, a batch, or a command inside one. What it refused did not run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The ledger's command that was refused, if it was one.
+    pub command: String,
+    /// The error, with its code.
+    pub error: String,
+}
+
+impl Refusal {
+    /// Reads the reply to `command`, if it is an error or passes one on.
+    pub fn of(reply: &[u8], command: &str) -> Option<Self> {
+        let Some(note) = reply.strip_prefix(NOTE) else {
+            let error = plain_text(resp::error_text(reply)?);
+            return Some(Self { command: command.into(), error });
+        };
+        let note = String::from_utf8_lossy(note);
+        let (command, error) = note.split_once(' ')?;
+        Some(Self { command: command.into(), error: plain_text(error.as_bytes()) })
+    }
+
+    /// One that names no command of the ledger's.
+    pub fn plain(error: impl Into<String>) -> Self {
+        Self { command: String::new(), error: error.into() }
+    }
+
+    /// A batch touches keys that it does not declare, so behind a router it would write them on
+    /// the ledger's server, where nobody looks for them.
+    pub fn shards() -> Self {
+        Self::plain(SHARDS)
+    }
+
+    /// Whether it is [`shards`](Self::shards).
+    pub fn is_about_shards(&self) -> bool {
+        self.error == SHARDS
+    }
+
+    /// Whether the server is no longer the primary.
+    pub fn is_demotion(&self) -> bool {
+        resp::is_demotion(self.error.as_bytes())
+    }
+
+    /// Whether it comes from the ACL or from what the server is, and so will last.
+    pub fn is_lasting(&self) -> bool {
+        ["NOPERM", "user executing the script", "ACL failure", "unknown command", "Unknown "]
+            .iter()
+            .chain(&["unsupported", SHARDS])
+            .any(|words| self.error.contains(words))
+    }
+
+    /// Whether Lua refuses the command itself, whatever its arguments.
+    pub fn is_about_the_command(&self) -> bool {
+        ["command called from", "not allowed from script"].iter().any(|w| self.error.contains(w))
+            && !self.error.contains("number of args")
+    }
+}
+
+/// An error without the place that Redis 6 puts before it in Lua, and without echoed arguments.
+pub fn plain_text(text: &[u8]) -> String {
+    let text = String::from_utf8_lossy(text);
+    let placed = text.strip_prefix("@user_script: ").and_then(|rest| rest.split_once(": "));
+    let text = placed.map_or(&*text, |(_, rest)| rest);
+    let text = text.split(", with args beginning").next().unwrap_or_default();
+    text.trim_start_matches('-').trim_end().into()
+}

@@ -1,0 +1,131 @@
+//! A user's script, and whether a batch can run it as the server would.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use super::{Program, Sha, sha};
+
+/// The names through which Lua reaches its globals. In a batch those hold the ledger's `KEYS`.
+const WAYS_OUT: [&[u8]; 7] =
+    [b"_G", b"_ENV", b"getfenv", b"setfenv", b"load", b"loadstring", b"debug"];
+
+/// A script's source. Until it is given a program of its own, it travels *inline*: a batch carries
+/// the source, and compiles it for that one run.
+#[derive(Debug)]
+pub struct Script {
+    pub(super) source: Arc<[u8]>,
+    pub(super) sha: Sha,
+    fits: bool,
+    program: OnceLock<Arc<Program>>,
+    inline_runs: AtomicU32,
+}
+
+impl Script {
+    /// A script with no program yet.
+    pub fn new(source: Arc<[u8]>) -> Self {
+        let mentions = |word: &str| memchr::memmem::find(&source, word.as_bytes()).is_some();
+        // Flags and these two settings hold for the whole run, the receipt included.
+        let changes_the_run =
+            source.starts_with(b"#!") || mentions("setresp") || mentions("set_repl");
+        let fits = !changes_the_run && !names(&source).any(|name| WAYS_OUT.contains(&name));
+        Self { sha: sha(&source), source, fits, program: OnceLock::new(), inline_runs: 0.into() }
+    }
+
+    /// Its source.
+    pub fn source(&self) -> &Arc<[u8]> {
+        &self.source
+    }
+
+    /// The name that the server knows it by.
+    pub fn sha(&self) -> &Sha {
+        &self.sha
+    }
+
+    /// Whether it does in a batch what it does alone.
+    pub fn fits_batch(&self) -> bool {
+        self.fits
+    }
+
+    /// The program that holds it, if it has one.
+    pub fn program(&self) -> Option<&Arc<Program>> {
+        self.program.get()
+    }
+
+    /// Counts an inline run, and returns how many it has had.
+    pub fn count_inline_run(&self) -> u32 {
+        self.inline_runs.fetch_add(1, Relaxed).saturating_add(1)
+    }
+
+    /// Gives it a program of its own, and says whether that is new.
+    ///
+    /// A server must have compiled the source alone first. Only then is it a whole function body,
+    /// which can't close the function around it and run outside the guard.
+    pub fn give_program(&self) -> bool {
+        self.fits && self.program().is_none() && self.program.set(Program::around(self)).is_ok()
+    }
+}
+
+/// The words of Lua source that may name a variable: not fields, and nothing in comments or strings.
+fn names(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+    std::iter::from_fn(move || {
+        loop {
+            let word = |text: &[u8]| text.iter().take_while(|byte| is_word(byte)).count();
+            let length = match rest {
+                [] => return None,
+                [first, ..] if is_word(first) => return rest.split_off(..word(rest)),
+                [b'-', b'-', text @ ..] => {
+                    let line = || text.iter().take_while(|byte| !b"\r\n".contains(byte)).count();
+                    2 + long_bracket(text).unwrap_or_else(line)
+                }
+                [b'.', b'.', b'.', ..] => 3,
+                [b'.', b'.', ..] => 2,
+                [b'.' | b':', field @ ..] => 1 + word(field),
+                [quote @ (b'"' | b'\''), ..] => {
+                    let mut at = 1;
+                    while let Some(&byte) = rest.get(at).filter(|&byte| byte != quote) {
+                        at += if byte == b'\\' { 2 } else { 1 };
+                    }
+                    at + 1
+                }
+                _ => long_bracket(rest).unwrap_or(1),
+            };
+            rest = rest.get(length..).unwrap_or_default();
+        }
+    })
+}
+
+/// The length of the `[==[ … ]==]` that `text` starts with.
+fn long_bracket(text: &[u8]) -> Option<usize> {
+    let level = text.strip_prefix(b"[")?.iter().take_while(|&&byte| byte == b'=').count();
+    let inside = text[1 + level..].strip_prefix(b"[")?;
+    let close = [&b"]"[..], &b"=".repeat(level), b"]"].concat();
+    Some(memchr::memmem::find(inside, &close).map_or(text.len(), |at| at + 2 * close.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_fits_unless_its_code_can_reach_the_globals() {
+        for (source, fits) in [
+            ("return _G.KEYS[1]", false),
+            ("return loadstring('return KEYS[1]')()", false),
+            ("return 'a'..getfenv().KEYS[1]", false),
+            ("local a = '--' return _G.KEYS[1]", false),
+            ("local a = '\\'' return _G.KEYS[1]", false),
+            ("--[[ ]] return _G.KEYS[1]", false),
+            ("-- a\rreturn _G.KEYS[1]", false),
+            ("local a = [==[ ]] ]==] return _G", false),
+            ("local payload, MY_G = 1, 2 return payload", true),
+            ("-- load the job\nreturn redis.debug('load', \"_G\")", true),
+            ("--[=[ ]] load ]=] return [[ _G ]]", true),
+            ("return 'never closed", true),
+        ] {
+            assert_eq!(Script::new(source.as_bytes().into()).fits_batch(), fits, "{source}");
+        }
+    }
+}

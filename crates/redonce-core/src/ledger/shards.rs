@@ -1,0 +1,39 @@
+//! Tests whether one server holds every key that an endpoint is sent, which a batch relies on.
+//!
+//! Each probe is a script that declares another random key, and looks for the ledger without
+//! declaring it. A router sends it by the declared key, so behind shards some probes miss.
+
+use bytes::Bytes;
+
+use super::sha;
+use crate::resp::{self, Frames, write_command};
+
+/// Where the ledger's shard has nine keys in ten, all of them still land there once in 150 times.
+const PROBES: usize = 48;
+const PROBE: &[u8] = b"return redis.call('hmget', ARGV[1], 'live')[1] and 1 or 0";
+
+/// Appends the test, to follow the ledger's opening, and returns how many replies it gets.
+pub(super) fn write_test(out: &mut Vec<u8>, ledger: &[u8], prefix: &str) -> usize {
+    for number in 0..PROBES {
+        // Hashed, since some routers put names that differ only at the end on one shard.
+        let key = [prefix.as_bytes(), &sha(&[ledger, &number.to_le_bytes()].concat())].concat();
+        write_command(out, &[b"EVAL", PROBE, b"1", &key, ledger]);
+    }
+    write_command(out, &[b"HMGET", ledger, b"live"]);
+    write_command(out, &[b"EVAL", b"return 1", b"0"]);
+    PROBES + 2
+}
+
+/// Whether the test's replies prove shards. Other errors, such as an ACL's, prove nothing.
+pub(super) fn are_proved(mut replies: Frames) -> bool {
+    let misses = replies.by_ref().take(PROBES).filter(|reply| resp::integer(reply) == Some(0));
+    let missed = misses.count() > 0;
+    // A ledger that was evicted meanwhile is missed too, but then by a plain read as well.
+    let count = |reply: Bytes| resp::blob(&resp::elements(&reply)?.next()?).map(drop);
+    let found = replies.next().and_then(count).is_some();
+    // A router that goes by key prefix passes the probes, but has nowhere to send a keyless script.
+    let keyless = replies.next().unwrap_or_default();
+    let keyless = String::from_utf8_lossy(resp::error_text(&keyless).unwrap_or_default());
+    let unroutable = keyless.contains("unsupported") || keyless.contains("number of arguments");
+    (missed && found) || unroutable
+}

@@ -1,0 +1,337 @@
+//! The attempts that callers have handed to a session, and the queue of those not yet sent.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+
+use super::pace::{FEW_WRITES, SLICE};
+use crate::{
+    ledger::Program,
+    unanswered::{Fate, Price, Symptom, Unanswered},
+};
+
+/// A slot keeps a request buffer up to this size for its next attempt.
+const KEPT_CAPACITY: usize = 2048;
+
+/// Whoever waits for an attempt. A session only hands it back.
+pub trait Caller: Clone {
+    /// Whether both are one caller, whose attempts keep their order.
+    fn is_same(&self, other: &Self) -> bool;
+}
+
+impl Caller for Waker {
+    fn is_same(&self, other: &Self) -> bool {
+        self.will_wake(other)
+    }
+}
+
+/// What a request is, which decides what its loss means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// RESP that is harmless to repeat.
+    Read,
+    /// RESP that must not be repeated.
+    Bare,
+    /// An item of a batch.
+    Protected,
+    /// RESP that fences a ledger. It goes first, and waits through failed dials.
+    Settle,
+}
+
+/// The terms of one attempt.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// What its request is.
+    pub kind: Kind,
+    /// Whether `ASKING` goes before it.
+    pub asking: bool,
+    /// Whether it was routed by slot. If the server turns out to be in a cluster, it must be.
+    pub routed: bool,
+    /// Whether it takes the ledger away, as `FLUSHALL` does.
+    pub flushes: bool,
+    /// How many commands it holds.
+    pub weight: u32,
+    /// How many retries its call has left. A read may wait one more timeout in place of each.
+    pub retries: u32,
+    /// How much silence its caller takes before the connection is suspected.
+    pub timeout: Duration,
+    /// When it ends, whatever has happened.
+    pub deadline: Instant,
+}
+
+/// What an attempt sends.
+#[derive(Default)]
+pub struct Payload {
+    /// RESP, or a batch's item.
+    pub bytes: Vec<u8>,
+    /// How many replies the RESP gets.
+    pub replies: usize,
+    /// The program that the item needs, if it is a group.
+    pub program: Option<Arc<Program>>,
+}
+
+/// How an attempt ended. Several replies come back to back.
+pub type Ending<R> = Result<Bytes, Box<Unanswered<R>>>;
+
+/// Names one attempt. It goes stale when the attempt is collected or cancelled, so nobody gets
+/// another's reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    index: u32,
+    generation: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Queued,
+    Sent,
+    /// Settling brought no reply, so only the late one can. It is known whether it `ran`.
+    Settled {
+        ran: bool,
+    },
+    /// It has ended, or the slot is free.
+    Over,
+}
+
+pub(super) struct Slot<C, R> {
+    generation: u32,
+    pub(super) stage: Stage,
+    pub(super) terms: Terms,
+    pub(super) payload: Payload,
+    /// See [`Unanswered::met`].
+    pub(super) met: Option<R>,
+    caller: Option<C>,
+    ending: Option<Ending<R>>,
+}
+
+impl<C, R: From<Symptom>> Slot<C, R> {
+    /// Whether it still holds the attempt that `ticket` names, with no ending yet.
+    fn waits_for(&self, ticket: Ticket) -> bool {
+        self.generation == ticket.generation && self.stage != Stage::Over
+    }
+
+    /// What is true if it is cut short now.
+    pub(super) fn cut(&self, reason: R) -> Fate<R> {
+        match (self.stage, self.terms.kind) {
+            (Stage::Settled { ran: true }, _) => Fate::Unknown(Symptom::ReplyNotKept.into()),
+            (Stage::Settled { ran: false }, _) => Fate::Unknown(Symptom::LedgerGone.into()),
+            (Stage::Sent, Kind::Bare | Kind::Protected) => Fate::Unknown(reason),
+            _ => Fate::NotRun(reason, Price::Never),
+        }
+    }
+
+    fn end(&mut self, ending: Result<Bytes, Fate<R>>, ended: &mut Vec<C>) {
+        let ending = ending.map_err(|fate| Box::new(Unanswered { fate, met: self.met.take() }));
+        (self.stage, self.ending) = (Stage::Over, Some(ending));
+        if let Some(caller) = self.caller.take() {
+            ended.push(caller);
+        }
+    }
+}
+
+pub(super) struct Attempts<C, R> {
+    slots: Vec<Slot<C, R>>,
+    free: Vec<u32>,
+    /// May hold stale tickets, which are skipped: that is how a cancelled attempt is never sent.
+    queue: VecDeque<Ticket>,
+    /// While the server takes no writes: those that reached the head of the queue, in order.
+    held: Option<Vec<Ticket>>,
+    /// No waiting attempt has an earlier deadline.
+    pub(super) next_deadline: Option<Instant>,
+    /// The callers who have yet to be told that their attempts have ended.
+    pub(super) ended: Vec<C>,
+}
+
+impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
+    pub(super) fn new() -> Self {
+        let (slots, free, queue, ended) = Default::default();
+        Self { slots, free, queue, held: None, next_deadline: None, ended }
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(
+        &mut self,
+        terms: Terms,
+        caller: C,
+        encode: impl FnOnce(&mut Payload),
+    ) -> Ticket {
+        let index = self.free.pop().unwrap_or_else(|| self.grow(terms));
+        let slot = &mut self.slots[index as usize];
+        debug_assert!(slot.stage == Stage::Over && slot.payload.bytes.is_empty());
+        slot.terms = terms;
+        encode(&mut slot.payload);
+        (slot.stage, slot.caller) = (Stage::Queued, Some(caller));
+        let ticket = Ticket { index, generation: slot.generation };
+
+        if self.next_deadline.is_none_or(|next| terms.deadline < next) {
+            self.next_deadline = Some(terms.deadline);
+        }
+        // While nothing is sent, callers who come and go would fill the queue with stale tickets.
+        if self.queue.len() > 2 * self.slots.len() {
+            self.queue.retain(|queued| self.slots[queued.index as usize].waits_for(*queued));
+        }
+        match terms.kind {
+            Kind::Settle => self.queue.push_front(ticket),
+            _ => self.queue.push_back(ticket),
+        }
+        ticket
+    }
+
+    fn grow(&mut self, terms: Terms) -> u32 {
+        let (stage, payload) = (Stage::Over, Payload::default());
+        let (met, caller, ending) = (None, None, None);
+        self.slots.push(Slot { generation: 0, stage, terms, payload, met, caller, ending });
+        self.slots.len() as u32 - 1
+    }
+
+    pub(super) fn collect(&mut self, ticket: Ticket, caller: &C) -> Option<Ending<R>> {
+        match self.waiting(ticket) {
+            Some(slot) => slot.caller = Some(caller.clone()),
+            None => return self.release(ticket),
+        }
+        None
+    }
+
+    pub(super) fn release(&mut self, ticket: Ticket) -> Option<Ending<R>> {
+        let slot = &mut self.slots[ticket.index as usize];
+        debug_assert_eq!(slot.generation, ticket.generation, "a ticket is spent only once");
+        slot.generation = slot.generation.wrapping_add(1);
+        slot.payload.bytes.clear();
+        if slot.payload.bytes.capacity() > KEPT_CAPACITY {
+            slot.payload.bytes = Vec::new();
+        }
+        (slot.stage, slot.caller, slot.met, slot.payload.program) = (Stage::Over, None, None, None);
+        self.free.push(ticket.index);
+        slot.ending.take()
+    }
+
+    /// The slot, if its caller still waits.
+    pub(super) fn waiting(&mut self, ticket: Ticket) -> Option<&mut Slot<C, R>> {
+        Some(&mut self.slots[ticket.index as usize]).filter(|slot| slot.waits_for(ticket))
+    }
+
+    /// Ends an attempt, and says whether it was still waiting. The first ending wins.
+    pub(super) fn end(&mut self, ticket: Ticket, ending: Result<Bytes, Fate<R>>) -> bool {
+        let slot = &mut self.slots[ticket.index as usize];
+        slot.waits_for(ticket).then(|| slot.end(ending, &mut self.ended)).is_some()
+    }
+
+    /// Ends each waiting attempt that `judge` gives a fate, and finds the next deadline.
+    pub(super) fn sweep(&mut self, mut judge: impl FnMut(&mut Slot<C, R>) -> Option<Fate<R>>) {
+        self.next_deadline = None;
+        for slot in self.slots.iter_mut().filter(|slot| slot.stage != Stage::Over) {
+            if let Some(fate) = judge(slot) {
+                slot.end(Err(fate), &mut self.ended);
+            } else if self.next_deadline.is_none_or(|next| slot.terms.deadline < next) {
+                self.next_deadline = Some(slot.terms.deadline);
+            }
+        }
+    }
+
+    /// Notes something that went wrong for all who wait.
+    pub(super) fn meet(&mut self, reason: &R)
+    where
+        R: Clone,
+    {
+        for slot in self.slots.iter_mut().filter(|slot| slot.stage != Stage::Over) {
+            slot.met.get_or_insert_with(|| reason.clone());
+        }
+    }
+
+    /// The next attempt to send.
+    pub(super) fn front(&mut self) -> Option<(Ticket, &mut Slot<C, R>)> {
+        loop {
+            let ticket = *self.queue.front()?;
+            let slot = &self.slots[ticket.index as usize];
+            match &mut self.held {
+                _ if !slot.waits_for(ticket) => {}
+                Some(held) if slot.terms.kind != Kind::Read => {
+                    if held.len() > 2 * self.slots.len() {
+                        held.retain(|held| self.slots[held.index as usize].waits_for(*held));
+                    }
+                    held.push(ticket);
+                }
+                _ => return Some((ticket, &mut self.slots[ticket.index as usize])),
+            }
+            self.queue.pop_front();
+        }
+    }
+
+    pub(super) fn pop_front(&mut self) {
+        self.queue.pop_front();
+    }
+
+    /// The attempts to send, in their order.
+    pub(super) fn queued(&self) -> impl Iterator<Item = &Slot<C, R>> {
+        self.queue.iter().filter_map(|&ticket| {
+            Some(&self.slots[ticket.index as usize]).filter(|slot| slot.waits_for(ticket))
+        })
+    }
+
+    /// Puts attempts that did not run back at the head of the queue, in their order.
+    pub(super) fn requeue(&mut self, tickets: &mut Vec<Ticket>) {
+        tickets.drain(..).rev().for_each(|ticket| self.queue.push_front(ticket));
+    }
+
+    /// From now on only reads reach the head of the queue.
+    pub(super) fn hold_writes(&mut self) {
+        self.held.get_or_insert_default();
+    }
+
+    pub(super) fn release_writes(&mut self) {
+        self.held.take().into_iter().for_each(|mut held| self.requeue(&mut held));
+    }
+
+    pub(super) fn holds_writes(&self) -> bool {
+        self.held.is_some()
+    }
+
+    /// Whether a write that somebody waits for is being held.
+    pub(super) fn holds_any(&self) -> bool {
+        self.held.iter().flatten().any(|&held| self.slots[held.index as usize].waits_for(held))
+    }
+
+    /// If the queue is a slice of reads with a few writes among them, moves those to the empty
+    /// `aside`. A caller's read never passes that caller's own write.
+    pub(super) fn set_writes_aside(&mut self, aside: &mut Vec<Ticket>) {
+        let Self { slots, queue, .. } = self;
+        let (slot_of, mut reads) = (|ticket: &Ticket| &slots[ticket.index as usize], 0);
+        let suits = |ticket: &Ticket| {
+            let slot = slot_of(ticket);
+            match slot.terms.kind {
+                _ if !slot.waits_for(*ticket) => true,
+                Kind::Protected => {
+                    aside.push(*ticket);
+                    aside.len() < FEW_WRITES
+                }
+                Kind::Read => {
+                    reads += 1;
+                    let mut writers =
+                        aside.iter().filter_map(|write| slot_of(write).caller.as_ref());
+                    !writers.any(|writer| slot.caller.as_ref().is_some_and(|by| by.is_same(writer)))
+                }
+                Kind::Bare | Kind::Settle => false,
+            }
+        };
+        if queue.len() > SLICE || !queue.iter().all(suits) || reads <= aside.len() {
+            return aside.clear();
+        }
+        let mut writes = aside.iter().peekable();
+        queue.retain(|ticket| writes.next_if_eq(&ticket).is_none());
+    }
+
+    /// How many attempts hold a slot.
+    pub(super) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// Whether anyone waits, but for settling.
+    pub(super) fn has_callers(&self) -> bool {
+        self.slots.iter().any(|slot| slot.stage != Stage::Over && slot.terms.kind != Kind::Settle)
+    }
+}

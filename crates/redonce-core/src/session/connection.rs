@@ -1,0 +1,695 @@
+//! One connection of a session: what is in flight on it, its ledger, and what its end means.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use bytes::{Bytes, BytesMut};
+
+use super::{
+    Caller, Common, ConnectionId, Event, Intake, Kind, Settings, Ticket,
+    attempts::{Attempts, Slot, Stage},
+    pace,
+    silence::{self, Finding, Silence},
+};
+use crate::{
+    ledger::{Answer, Batch, BatchId, Ledger, Program, Refusal, plain_text},
+    resp::{self, Scanner},
+    unanswered::{Fate, Price, Symptom},
+};
+
+/// Past this, the server is evicting each ledger as soon as it is opened.
+const MAX_STILLBORN: u32 = 8;
+/// How often a retired connection checks whether anyone still wants its replies.
+const DRAIN_CHECK: Duration = Duration::from_millis(100);
+/// An input buffer that one large reply grew past this is let go afterwards.
+const KEPT_CAPACITY: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// It takes the attempts.
+    Serving,
+    /// It asks whether the server answers, since the serving one is silent.
+    Asking,
+    /// It waits for the answer to a write, from a server that answers only reads.
+    Paused,
+    /// It sends nothing more. It is still read, since a late reply is the best answer.
+    Retired,
+}
+
+/// Why a connection stops doing what it did.
+pub(super) enum End<R> {
+    Broken(R),
+    /// It is silent, and not worth waiting for.
+    Dead,
+    /// The server has said that it is no longer the primary.
+    Demoted,
+    /// Someone else has.
+    Superseded,
+    Unwanted,
+}
+
+impl<R: Clone + From<Symptom>> End<R> {
+    pub(super) fn reason(&self) -> R {
+        match self {
+            Self::Broken(reason) => reason.clone(),
+            Self::Dead | Self::Unwanted => Symptom::Silence.into(),
+            _ => Symptom::Unavailable("the primary changed".into()).into(),
+        }
+    }
+}
+
+/// A request that was handed to the host. Replies come in the same order.
+struct Flight {
+    cargo: Cargo,
+    /// How many replies are still to come.
+    replies: usize,
+    sent: Instant,
+    /// The server can't have run any of it before this many bytes have been written.
+    runs_from: u64,
+    /// It is all on its way once this many have.
+    ends_at: u64,
+}
+
+enum Cargo {
+    Attempt(Ticket, Kind),
+    Batch(BatchId, Vec<Ticket>),
+    Opening,
+    /// Only whether it is answered matters.
+    Question,
+    /// Its reply is of no interest.
+    Chore,
+}
+
+impl Flight {
+    fn tickets(&self) -> &[Ticket] {
+        match &self.cargo {
+            Cargo::Attempt(ticket, _) => std::slice::from_ref(ticket),
+            Cargo::Batch(_, tickets) => tickets,
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Opening,
+    Live,
+    /// It refused a batch, or was flushed. It is replaced once its batches are answered.
+    Spent,
+}
+
+pub(super) struct Connection {
+    pub(super) id: ConnectionId,
+    pub(super) role: Role,
+    pub(super) silence: Silence,
+    pub(super) clustered: bool,
+    /// Whether it has answered an attempt, and so was more than a handshake.
+    pub(super) served: bool,
+    /// Whether it has had a round trip so short that requests may gather behind its flights.
+    pub(super) near: bool,
+    pub(super) last_sent: Instant,
+    /// When [`check`](Self::check) is due.
+    pub(super) next_check: Option<Instant>,
+    /// What it asks, until the host takes that.
+    pub(super) questions: Vec<u8>,
+    flights: VecDeque<Flight>,
+    /// How many bytes the host was handed, and how many of those have left us.
+    transmitted: u64,
+    written: u64,
+    /// When a byte last moved in a way that shows the other side alive.
+    heard: Instant,
+    scanner: Scanner,
+    /// How much input the last call left, so that the next sees whether any is new.
+    unread: usize,
+    /// The replies so far to the first flight, where it gets several.
+    partial: BytesMut,
+    ledger: Option<(Ledger, Phase)>,
+    /// Attempts of refused batches, which go first under the next ledger.
+    reissue: Vec<Ticket>,
+    /// How many ledgers in a row were gone before their first batch.
+    stillborn: u32,
+    /// Whether it has shown that one server holds all the keys that it is sent.
+    tested: bool,
+    /// Whether the server has said that it is no longer the primary.
+    demoted: bool,
+    /// Whether its first question was answered.
+    answered: bool,
+    /// How long the silent one gets after that.
+    pub(super) grace: Duration,
+}
+
+// What it is doing.
+impl Connection {
+    pub(super) fn new(id: ConnectionId, clustered: bool, now: Instant) -> Self {
+        Self {
+            id,
+            role: Role::Asking,
+            silence: Silence::None,
+            clustered,
+            served: false,
+            near: false,
+            last_sent: now,
+            next_check: None,
+            questions: Vec::new(),
+            flights: VecDeque::new(),
+            transmitted: 0,
+            written: 0,
+            heard: now,
+            scanner: Scanner::default(),
+            unread: 0,
+            partial: BytesMut::new(),
+            ledger: None,
+            reissue: Vec::new(),
+            stillborn: 0,
+            // A cluster's node checks each key itself.
+            tested: clustered,
+            demoted: false,
+            answered: false,
+            grace: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn serve<C, R>(&mut self, common: &mut Common<C, R>) {
+        (self.role, self.next_check) = (Role::Serving, None);
+        common.events.push_back(Event::Serving(self.id));
+    }
+
+    pub(super) fn takes_requests(&self) -> bool {
+        self.role == Role::Serving && self.silence != Silence::Stalled
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.flights.is_empty()
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        self.flights.iter().any(|flight| !matches!(flight.cargo, Cargo::Chore))
+    }
+
+    /// Since when its oldest request has waited with no byte moving.
+    pub(super) fn silent_since(&self) -> Option<Instant> {
+        self.flights.front().map(|flight| flight.sent.max(self.heard))
+    }
+
+    pub(super) fn awaits_write(&self) -> bool {
+        self.flights.iter().any(|flight| !matches!(flight.cargo, Cargo::Attempt(_, Kind::Read)))
+    }
+
+    /// Whether anyone still waits for one of its replies.
+    pub(super) fn is_awaited<C: Caller, R: From<Symptom>>(&self, all: &mut Attempts<C, R>) -> bool {
+        self.flights.iter().flat_map(Flight::tickets).any(|&ticket| all.waiting(ticket).is_some())
+    }
+
+    pub(super) fn batches(&self) -> impl Iterator<Item = (BatchId, &[Ticket])> {
+        self.flights.iter().filter_map(|flight| match &flight.cargo {
+            Cargo::Batch(id, tickets) => Some((*id, &tickets[..])),
+            _ => None,
+        })
+    }
+
+    pub(super) fn has_ledger(&self) -> bool {
+        self.ledger.is_some()
+    }
+
+    /// Whether a write has to wait for replies before it can go in a batch.
+    pub(super) fn ledger_is_busy(&self) -> bool {
+        self.ledger.as_ref().is_some_and(|(ledger, phase)| match phase {
+            Phase::Opening => true,
+            Phase::Live => !ledger.has_room(),
+            Phase::Spent => !ledger.is_idle(),
+        })
+    }
+}
+
+// Sending. Each of these appends to the `out` of one `poll_transmit`.
+impl Connection {
+    /// Notes the request that stands in `out` from `start` on.
+    fn launch(&mut self, cargo: Cargo, replies: usize, out: &[u8], start: usize, now: Instant) {
+        let ends_at = self.transmitted + out.len() as u64;
+        // The server runs a command only when it has all of it.
+        let runs_from = if replies == 1 { ends_at } else { self.transmitted + start as u64 + 1 };
+        self.flights.push_back(Flight { cargo, replies, sent: now, runs_from, ends_at });
+    }
+
+    fn launch_command(&mut self, cargo: Cargo, args: &[&[u8]], out: &mut Vec<u8>, now: Instant) {
+        resp::write_command(out, args);
+        self.launch(cargo, 1, out, 0, now);
+    }
+
+    /// Asks with commands that have a key, since proxies and paused servers answer `PING` as ever.
+    /// They change nothing, and a ledger's permissions allow them.
+    pub(super) fn ask(&mut self, key: &[u8], write: bool, settings: &Settings, now: Instant) {
+        let mut out = Vec::new();
+        if self.role == Role::Asking {
+            self.launch_command(Cargo::Question, &[b"HMGET", key, b"live"], &mut out, now);
+        }
+        if write {
+            self.launch_command(Cargo::Question, &[b"PEXPIRE", key, b"1"], &mut out, now);
+        }
+        (self.questions, self.next_check) = (out, Some(silence::after(now, settings.timeout)));
+    }
+
+    pub(super) fn send_asking(&mut self, out: &mut Vec<u8>, now: Instant) {
+        self.launch_command(Cargo::Chore, &[b"ASKING"], out, now);
+    }
+
+    #[inline(always)]
+    pub(super) fn send_bare<C, R>(
+        &mut self,
+        ticket: Ticket,
+        slot: &Slot<C, R>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        // A batch sent to a ledger that is gone would be unknown if its refusal were lost.
+        if let (true, Some((_, phase @ Phase::Live))) = (slot.terms.flushes, &mut self.ledger) {
+            *phase = Phase::Spent;
+        }
+        let start = out.len();
+        out.extend_from_slice(&slot.payload.bytes);
+        self.launch(Cargo::Attempt(ticket, slot.terms.kind), slot.payload.replies, out, start, now);
+    }
+
+    /// Only after [`prepare_ledger`](Self::prepare_ledger) has said yes.
+    pub(super) fn send_batch(
+        &mut self,
+        batch: &mut Batch,
+        program: Option<&Program>,
+        tickets: Vec<Ticket>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        let Some((ledger, phase)) = &mut self.ledger else { return };
+        // An opening that arrived after the fence would undo it, so no batch goes before its answer.
+        debug_assert_eq!(*phase, Phase::Live);
+        let id = ledger.write_batch(out, program, batch, now);
+        self.launch(Cargo::Batch(id, tickets), 1, out, 0, now);
+    }
+
+    /// Drops a ledger that takes no more batches, once it has answered all. Nothing is ever sent
+    /// twice under one ledger, so what it refused is queued again only now.
+    pub(super) fn drop_spent_ledger<C: Caller, R: From<Symptom>>(
+        &mut self,
+        attempts: &mut Attempts<C, R>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        if matches!(&self.ledger, Some((ledger, Phase::Spent)) if ledger.is_idle()) {
+            attempts.requeue(&mut self.reissue);
+            self.drop_ledger(out, now);
+        }
+    }
+
+    /// Whether a batch can be sent now. Where there is no ledger, it opens one.
+    pub(super) fn prepare_ledger(
+        &mut self,
+        settings: &Settings,
+        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) -> Result<bool, Refusal> {
+        match &self.ledger {
+            Some((ledger, Phase::Live)) if ledger.is_idle() && ledger.is_fading(now) => {
+                self.drop_ledger(out, now)
+            }
+            Some((ledger, phase)) => return Ok(*phase == Phase::Live && ledger.has_room()),
+            None => {}
+        }
+        let start = out.len();
+        let (ledger, replies) = Ledger::open(out, new_key()?, &settings.ledger, !self.tested, now);
+        self.ledger = Some((ledger, Phase::Opening));
+        self.launch(Cargo::Opening, replies, out, start, now);
+        Ok(false)
+    }
+
+    pub(super) fn drop_ledger(&mut self, out: &mut Vec<u8>, now: Instant) {
+        if let Some((ledger, _)) = self.ledger.take() {
+            debug_assert!(ledger.is_idle(), "its receipts may still be needed");
+            self.delete(&ledger, out, now);
+        }
+    }
+
+    pub(super) fn delete(&mut self, ledger: &Ledger, out: &mut Vec<u8>, now: Instant) {
+        ledger.write_delete(out);
+        self.launch(Cargo::Chore, 1, out, 0, now);
+    }
+
+    /// Has silence checked when a request sent `now` with this timeout could run into it.
+    pub(super) fn watch(&mut self, timeout: Duration, now: Instant) {
+        let check = silence::after(now, timeout);
+        self.next_check = Some(self.next_check.map_or(check, |next| next.min(check)));
+    }
+
+    pub(super) fn transmitted(&mut self, bytes: usize, timeout: Duration, now: Instant) {
+        if bytes > 0 {
+            (self.transmitted, self.last_sent) = (self.transmitted + bytes as u64, now);
+            self.watch(timeout, now);
+        }
+    }
+
+    pub(super) fn wrote(&mut self, total: u64, now: Instant) {
+        debug_assert!(total <= self.transmitted);
+        debug_assert!(self.role != Role::Retired || total == self.written, "retired means mute");
+        // The kernel takes later requests even from a dead connection. Only the one that is
+        // waited for first shows, by moving, that the other side reads.
+        if total > self.written && self.flights.front().is_some_and(|f| self.written < f.ends_at) {
+            self.hear(now);
+        }
+        self.written = total;
+    }
+
+    fn hear(&mut self, now: Instant) {
+        self.heard = now;
+        if std::mem::replace(&mut self.silence, Silence::None) != Silence::None {
+            self.next_check = Some(now);
+        }
+    }
+}
+
+// Receiving.
+impl Connection {
+    pub(super) fn receive<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        input: &mut BytesMut,
+        all: bool,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) -> (Intake, Option<End<R>>) {
+        if input.len() > self.unread {
+            self.hear(now);
+        }
+        let served = std::mem::take(&mut self.served);
+        let result = self.take_replies(input, all, common, now);
+        let intake = Intake {
+            served: self.served,
+            more: matches!(result, Ok(true)) && !input.is_empty(),
+            missing: self.scanner.expects().saturating_sub(input.len()),
+        };
+        (self.served, self.unread) = (served || intake.served, input.len());
+        // Delays on either side only add to the way there and back, so one short time is proof.
+        if intake.served && common.settings.gathers && !self.near && self.is_idle() {
+            self.near = now - self.last_sent <= pace::NEAR;
+        }
+        (intake, result.err())
+    }
+
+    /// Says whether it stopped because the turn is full.
+    fn take_replies<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        input: &mut BytesMut,
+        all: bool,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) -> Result<bool, End<R>> {
+        let garbled = |text: String| End::Broken(Symptom::Garbled(text).into());
+        let most = if all { usize::MAX } else { pace::to_wake(common.attempts.len()) };
+        let mut batched = 0;
+        while common.attempts.ended.len() < most && (all || batched < pace::BATCHED_IN_A_TURN) {
+            // Most replies are a string or a count for one attempt, and need none of the checks below.
+            if let Some(&Flight { cargo: Cargo::Attempt(ticket, _), replies: 1, .. }) =
+                self.flights.front()
+                && self.partial.is_empty()
+                && let Some(end) =
+                    self.scanner.scan_short(input).filter(|&end| end <= KEPT_CAPACITY)
+            {
+                self.flights.pop_front();
+                self.served = true;
+                common.attempts.end(ticket, Ok(input.split_to(end).freeze()));
+                continue;
+            }
+            let frame = self.scanner.take(input).map_err(|error| garbled(error.to_string()))?;
+            let Some(frame) = frame else { return Ok(false) };
+            if frame.len() > KEPT_CAPACITY {
+                *input = BytesMut::from(&input[..]);
+            }
+            if frame.starts_with(b">") {
+                common.events.push_back(Event::Push(frame));
+                continue;
+            }
+            let demoted = Refusal::of(&frame, "").is_some_and(|refusal| refusal.is_demotion());
+            let flight = self.flights.front_mut();
+            let flight = flight.ok_or_else(|| garbled("a reply to no request".into()))?;
+            if let Cargo::Batch(_, tickets) = &flight.cargo {
+                batched += tickets.len();
+            }
+            if flight.replies > 1 {
+                flight.replies -= 1;
+                self.partial.extend_from_slice(&frame);
+            } else if self.partial.is_empty() {
+                self.land(frame, common, now)?;
+            } else {
+                self.partial.extend_from_slice(&frame);
+                let frames = std::mem::take(&mut self.partial).freeze();
+                self.land(frames, common, now)?;
+            }
+            // A flight's other replies say which of its commands ran, so it is heard out first.
+            self.demoted |= demoted && !common.settings.replica;
+            if self.demoted && self.partial.is_empty() && self.role == Role::Serving {
+                return Err(End::Demoted);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Ends the first flight with its replies.
+    fn land<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        frames: Bytes,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) -> Result<(), End<R>> {
+        let Some(mut flight) = self.flights.pop_front() else { return Ok(()) };
+        let error = || resp::error_text(&frames).unwrap_or_default();
+        match &mut flight.cargo {
+            Cargo::Attempt(ticket, _) => {
+                self.served = true;
+                common.attempts.end(*ticket, Ok(frames));
+            }
+            Cargo::Batch(id, tickets) => match Answer::of(&frames) {
+                Answer::Unclear => {
+                    // Left in flight, so that the ledger decides.
+                    self.flights.push_front(flight);
+                    let text = format!("a batch failed: {}", plain_text(error()));
+                    return Err(End::Broken(Symptom::Garbled(text).into()));
+                }
+                answer => self.land_batch(*id, std::mem::take(tickets), answer, common),
+            },
+            Cargo::Opening => match (Ledger::opened(&frames), &mut self.ledger) {
+                (_, None) => {}
+                (Ok(()), Some((_, phase))) => (*phase, self.tested) = (Phase::Live, true),
+                (Err(refusal), Some((_, phase))) => {
+                    // Behind shards it was made, and so is deleted.
+                    *phase = Phase::Spent;
+                    self.ledger.take_if(|_| !refusal.is_about_shards());
+                    refuse_queued(refusal, common);
+                }
+            },
+            Cargo::Question if resp::is_busy(error()) => {
+                return Err(End::Broken(Symptom::Unavailable(plain_text(error())).into()));
+            }
+            Cargo::Question if self.role == Role::Asking => {
+                self.answered = true;
+                self.watch(self.grace, now);
+            }
+            Cargo::Question | Cargo::Chore => {}
+        }
+        Ok(())
+    }
+
+    fn land_batch<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        id: BatchId,
+        tickets: Vec<Ticket>,
+        answer: Answer,
+        common: &mut Common<C, R>,
+    ) {
+        self.served = true;
+        let mut first_refusal = false;
+        if let Some((ledger, phase)) = &mut self.ledger {
+            ledger.answered(id);
+            if !matches!(answer, Answer::Ran(_)) {
+                first_refusal = std::mem::replace(phase, Phase::Spent) != Phase::Spent;
+            }
+        }
+        let fate = match answer {
+            Answer::Ran(mut replies) => {
+                self.stillborn = 0;
+                for ticket in tickets {
+                    let lost = || Fate::Unknown(Symptom::ReplyNotKept.into());
+                    common.attempts.end(ticket, replies.next().ok_or_else(lost));
+                }
+                return;
+            }
+            Answer::Refused(refusal) => refused(refusal, common),
+            _ if self.role == Role::Retired => Fate::Displaced,
+            _ if self.stillborn >= MAX_STILLBORN => {
+                Fate::Refused(Refusal::plain("the server evicts each ledger at once"))
+            }
+            _ => {
+                self.stillborn += u32::from(first_refusal);
+                for &ticket in &tickets {
+                    common
+                        .attempts
+                        .waiting(ticket)
+                        .into_iter()
+                        .for_each(|s| s.stage = Stage::Queued);
+                }
+                return self.reissue.extend(tickets);
+            }
+        };
+        tickets.into_iter().for_each(|ticket| _ = common.attempts.end(ticket, Err(fate.clone())));
+    }
+}
+
+// Silence, and the end.
+impl Connection {
+    /// Does what is due, and sets the next check.
+    pub(super) fn check<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) -> Finding<R> {
+        self.next_check = None;
+        match self.role {
+            Role::Serving => self.check_silence(common, now),
+            Role::Asking if self.answered => {
+                // In case its write goes unanswered.
+                self.watch(common.settings.timeout, now);
+                Finding::Answered
+            }
+            Role::Asking | Role::Paused => Finding::Over(End::Dead),
+            Role::Retired if self.is_awaited(&mut common.attempts) => {
+                self.watch(DRAIN_CHECK, now);
+                Finding::Nothing
+            }
+            Role::Retired => Finding::Over(End::Unwanted),
+        }
+    }
+
+    /// Looks at every flight, so it runs about once for each timeout and not for each request.
+    fn check_silence<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) -> Finding<R> {
+        let (Common { attempts, events, settings }, mut next) = (common, None);
+        let mut has_passed = |time: Instant| {
+            next = next.into_iter().chain((now < time).then_some(time)).min();
+            time <= now
+        };
+        let (usual, mut noticed) = (settings.timeout, false);
+        for flight in &self.flights {
+            let (start, mut awaited) = (flight.sent.max(self.heard), false);
+            for &ticket in flight.tickets() {
+                let Some(slot) = attempts.waiting(ticket) else { continue };
+                if silence::given_up(start, &slot.terms).is_some_and(&mut has_passed) {
+                    attempts.end(ticket, Err(Fate::NotRun(Symptom::Silence.into(), Price::Never)));
+                    continue;
+                }
+                awaited = true;
+                if has_passed(silence::noticed(start, slot.terms.timeout, usual)) {
+                    noticed = true;
+                    slot.met.get_or_insert_with(|| Symptom::Silence.into());
+                }
+            }
+            noticed |= !awaited && has_passed(silence::after(start, usual));
+        }
+        // Whoever waits for a ledger has not been sent, and still waits for this connection.
+        if let Some(opening) = self.flights.iter().find(|f| matches!(f.cargo, Cargo::Opening)) {
+            let start = opening.sent.max(self.heard);
+            let timeout = attempts.queued().map(|slot| slot.terms.timeout).min();
+            noticed |= timeout.is_some_and(|it| has_passed(silence::noticed(start, it, usual)));
+        }
+        let oldest = self.silent_since();
+        let stalled = noticed && oldest.is_some_and(|it| has_passed(silence::after(it, usual)));
+        self.next_check = next;
+
+        if stalled && self.silence != Silence::Stalled {
+            self.silence = Silence::Stalled;
+            events.extend(self.has_requests().then(|| Event::Lost(Symptom::Silence.into())));
+            attempts.meet(&Symptom::Silence.into());
+        } else if self.silence != Silence::Stalled {
+            self.silence = if noticed { Silence::Noticed } else { Silence::None };
+        }
+        if self.silence != Silence::Stalled {
+            return Finding::Nothing;
+        }
+        // With nobody left to wait for a reply, there is nothing to ask about.
+        self.watch(DRAIN_CHECK, now);
+        let opens = matches!(self.ledger, Some((_, Phase::Opening))) && attempts.has_callers();
+        match opens || self.is_awaited(attempts) {
+            true => Finding::Nothing,
+            false => Finding::Over(End::Dead),
+        }
+    }
+
+    /// Stops sending for good, and gives up its ledger. Reads and what never left us end here.
+    /// Writes that did leave wait for a late reply, and batches for settling too.
+    pub(super) fn retire<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        end: &End<R>,
+        price: Price,
+        attempts: &mut Attempts<C, R>,
+        now: Instant,
+    ) -> Option<Ledger> {
+        let (reason, written) = (end.reason(), self.written);
+        let silent_from = self.silent_since().unwrap_or(now);
+        attempts.requeue(&mut self.reissue);
+        attempts.meet(&reason);
+        for flight in &self.flights {
+            let harmless = matches!(flight.cargo, Cargo::Attempt(_, Kind::Read | Kind::Settle));
+            for &ticket in
+                flight.tickets().iter().filter(|_| harmless || flight.runs_from > written)
+            {
+                let Some(slot) = attempts.waiting(ticket) else { continue };
+                // One who would have waited longer loses no retry to another's verdict.
+                let fate = match end {
+                    End::Broken(_) => Fate::NotRun(reason.clone(), price),
+                    End::Dead if now - silent_from >= slot.terms.timeout => {
+                        Fate::NotRun(reason.clone(), price)
+                    }
+                    _ => Fate::Displaced,
+                };
+                attempts.end(ticket, Err(fate));
+            }
+        }
+        self.flights.retain(|flight| flight.runs_from <= written);
+        (self.role, self.next_check) = (Role::Retired, Some(now + DRAIN_CHECK));
+        self.ledger.take().map(|(ledger, _)| ledger)
+    }
+
+    /// No reply can come any more. Only batches that have yet to be settled have any hope left.
+    pub(super) fn close<C: Caller, R: Clone + From<Symptom>>(
+        self,
+        reason: &R,
+        attempts: &mut Attempts<C, R>,
+    ) {
+        for &ticket in self.flights.iter().flat_map(Flight::tickets) {
+            let Some(slot) = attempts.waiting(ticket) else { continue };
+            if (slot.stage, slot.terms.kind) != (Stage::Sent, Kind::Protected) {
+                let fate = slot.cut(reason.clone());
+                attempts.end(ticket, Err(fate));
+            }
+        }
+    }
+}
+
+/// Ends the writes that wait for a ledger, which can't be had.
+pub(super) fn refuse_queued<C: Caller, R: Clone + From<Symptom>>(
+    refusal: Refusal,
+    common: &mut Common<C, R>,
+) {
+    let fate = refused(refusal, common);
+    let waits =
+        |slot: &Slot<C, R>| (slot.stage, slot.terms.kind) == (Stage::Queued, Kind::Protected);
+    common.attempts.sweep(|slot| waits(slot).then(|| fate.clone()));
+}
+
+fn refused<C, R>(refusal: Refusal, common: &mut Common<C, R>) -> Fate<R> {
+    if refusal.is_lasting() {
+        common.events.push_back(Event::NoLedger(refusal.clone()));
+    }
+    Fate::Refused(refusal)
+}

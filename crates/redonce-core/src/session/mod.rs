@@ -1,0 +1,511 @@
+//! The client's side of the protocol with one server: attempts in, bytes out; bytes in, replies out.
+//!
+//! A session has no socket, task or clock. Its host dials when [`Session::wants_connection`] says
+//! so, moves bytes for each connection, tells it the time, and acts on its [`Event`]s.
+//!
+//! One connection at a time *serves*: it takes the queued attempts, with the writes in batches
+//! behind a ledger. When it breaks, the batches that it carried are a *doubt*, which settling ends.
+//! When it falls silent, a new connection *asks* whether the server answers. If so the old one is
+//! dead, and if not the server is busy, and a resend would only add to its work.
+
+mod attempts;
+mod connection;
+mod doubt;
+mod pace;
+mod silence;
+mod slice;
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use attempts::{Attempts, Stage};
+pub use attempts::{Caller, Ending, Kind, Payload, Terms, Ticket};
+use bytes::{Bytes, BytesMut};
+use connection::{Connection, End, Role};
+use doubt::Doubt;
+use silence::{Finding, Silence};
+use slice::Slicer;
+
+use crate::{
+    ledger::{self, Ledger, Refusal},
+    unanswered::{Fate, Price, Symptom},
+};
+
+/// What stays the same for a session's life.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// How long a connection may be silent before it counts as stalled, whatever its callers allow.
+    pub timeout: Duration,
+    /// How its ledgers are made.
+    pub ledger: ledger::Settings,
+    /// Whether a trickle of requests gathers behind unanswered ones: see `pace.rs`.
+    pub gathers: bool,
+    /// Whether the server is known to be a replica, so that `READONLY` is no news.
+    pub replica: bool,
+}
+
+/// Names one of a session's connections, and the doubt that it may leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionId(u64);
+
+/// What a session needs its host to know or do.
+#[derive(Debug)]
+pub enum Event<R> {
+    /// The connection now takes the attempts.
+    Serving(ConnectionId),
+    /// Write nothing more to it, not even the rest of what was handed over, but go on reading.
+    Retired(ConnectionId),
+    /// Drop it, with whatever has not been sent.
+    Closed(ConnectionId),
+    /// The serving connection has ended.
+    Ended {
+        /// Whether it had answered any attempt.
+        served: bool,
+    },
+    /// It broke or stalled with requests in flight. However many, this is one failure.
+    Lost(R),
+    /// A new connection could not be made, or got no answer.
+    Unreachable {
+        /// Why not.
+        reason: R,
+        /// Whether any attempt ended for that.
+        failed_attempts: bool,
+    },
+    /// The server is no longer the primary.
+    Demoted,
+    /// The server won't have a ledger, and that will last.
+    NoLedger(Refusal),
+    /// Batches are in doubt. Carry each [`Session::next_inquiry`] to the server that has this key.
+    Doubt(ConnectionId, Vec<u8>),
+    /// Settling gave this many callers their lost replies.
+    Recovered(u64),
+    /// The server pushed this frame, unasked.
+    Push(Bytes),
+}
+
+/// How far [`Session::handle_input`] got.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Intake {
+    /// Whether any attempt was answered.
+    pub served: bool,
+    /// Whether it stopped early, so that callers run before the rest is looked at.
+    pub more: bool,
+    /// How many more bytes the next reply is known to need.
+    pub missing: usize,
+}
+
+/// Why a session wants a new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Somebody waits.
+    ForCallers,
+    /// Only to fence a ledger, which is in no hurry.
+    ForSettling,
+}
+
+/// What a session's connections work on together.
+struct Common<C, R> {
+    settings: Settings,
+    attempts: Attempts<C, R>,
+    events: VecDeque<Event<R>>,
+}
+
+/// See the [module](self). `C` stands for a waiting caller, and `R` for a reason.
+pub struct Session<C, R> {
+    common: Common<C, R>,
+    /// The oldest first.
+    connections: Vec<Connection>,
+    doubts: Vec<Doubt<R>>,
+    slicer: Slicer,
+    /// The ledger of a lost connection with nothing in doubt, to delete through the next one.
+    leftover: Option<Ledger>,
+    /// Whether a connection was lost since an attempt was last answered.
+    shaky: bool,
+    closing: bool,
+    last_id: u64,
+}
+
+impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
+    /// A session with no connection yet.
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            common: Common { settings, attempts: Attempts::new(), events: VecDeque::new() },
+            connections: Vec::new(),
+            doubts: Vec::new(),
+            slicer: Slicer::default(),
+            leftover: None,
+            shaky: false,
+            closing: false,
+            last_id: 0,
+        }
+    }
+
+    /// Queues an attempt, whose empty payload `encode` fills.
+    #[inline(always)]
+    pub fn submit(&mut self, terms: Terms, caller: C, encode: impl FnOnce(&mut Payload)) -> Ticket {
+        self.common.attempts.insert(terms, caller, encode)
+    }
+
+    /// How the attempt ended, after which its ticket is spent. Until then it keeps `caller`.
+    pub fn collect(&mut self, ticket: Ticket, caller: &C) -> Option<Ending<R>> {
+        self.common.attempts.collect(ticket, caller)
+    }
+
+    /// Gives an attempt up. If it has not been sent, it never will be.
+    pub fn cancel(&mut self, ticket: Ticket) {
+        self.common.attempts.release(ticket);
+    }
+
+    /// Moves the callers whose attempts have ended to the empty `callers`.
+    pub fn poll_ended(&mut self, callers: &mut Vec<C>) {
+        debug_assert!(callers.is_empty());
+        std::mem::swap(&mut self.common.attempts.ended, callers);
+    }
+
+    /// The next thing for the host to act on. Take them all before writing to any connection.
+    pub fn poll_event(&mut self) -> Option<Event<R>> {
+        self.common.events.pop_front()
+    }
+
+    /// Whether to dial, or to go on with a dial.
+    pub fn wants_connection(&mut self) -> Option<Need> {
+        let Some(serving) = self.serving() else {
+            let attempts = &mut self.common.attempts;
+            let queued = attempts.front().is_some() || attempts.holds_any();
+            return queued.then(|| match attempts.has_callers() {
+                true => Need::ForCallers,
+                false => Need::ForSettling,
+            });
+        };
+        let asks = |role| self.connections.iter().any(|connection| connection.role == role);
+        let about_silence = self.connections[serving].silence != Silence::None;
+        let about_writes = self.common.attempts.holds_writes();
+        ((about_silence && !asks(Role::Asking)) || (about_writes && !asks(Role::Paused)))
+            .then_some(Need::ForCallers)
+    }
+
+    /// Takes a new connection, whose handshake is done. `clustered` is what the server said of
+    /// itself, and `spare_key` is a key of ours on it that does not exist.
+    pub fn handle_connected(
+        &mut self,
+        clustered: bool,
+        spare_key: &[u8],
+        now: Instant,
+    ) -> ConnectionId {
+        self.last_id += 1;
+        let mut new = Connection::new(ConnectionId(self.last_id), clustered, now);
+        match self.serving().map(|at| &self.connections[at]) {
+            None => new.serve(&mut self.common),
+            Some(old) => {
+                // A server under `CLIENT PAUSE WRITE` answers reads, so a write needs a write.
+                let silent = old.silence != Silence::None;
+                new.role = if silent { Role::Asking } else { Role::Paused };
+                new.grace = silence::grace(now - old.silent_since().unwrap_or(now));
+                new.ask(spare_key, !silent || old.awaits_write(), &self.common.settings, now);
+            }
+        }
+        let id = new.id;
+        self.connections.push(new);
+        id
+    }
+
+    /// Takes a dial that failed.
+    pub fn handle_unreachable(&mut self, reason: R) {
+        // With nobody to ask, writes try their luck.
+        if !self.connections.iter().any(|connection| connection.role == Role::Paused) {
+            self.common.attempts.release_writes();
+        }
+        // One caller's suspicion is not the others' failure, while their connection takes requests.
+        if self.serving().is_some_and(|at| self.connections[at].silence != Silence::Stalled) {
+            return;
+        }
+        let mut failed_attempts = false;
+        self.common.attempts.meet(&reason);
+        self.common.attempts.sweep(|slot| {
+            let fails = slot.stage == Stage::Queued && slot.terms.kind != Kind::Settle;
+            failed_attempts |= fails;
+            fails.then(|| Fate::NotRun(reason.clone(), Price::Backoff))
+        });
+        self.common.events.push_back(Event::Unreachable { reason, failed_attempts });
+    }
+
+    /// Takes the whole replies off `input`, which is what the last call left and what came since.
+    /// Unless it is to take `all`, it stops when enough callers have theirs for one turn.
+    pub fn handle_input(
+        &mut self,
+        id: ConnectionId,
+        input: &mut BytesMut,
+        all: bool,
+        now: Instant,
+    ) -> Intake {
+        let Some(at) = self.index_of(id) else { return Intake::default() };
+        let connection = &mut self.connections[at];
+        let (suspected, all) = (connection.silence, all || connection.role != Role::Serving);
+        let (intake, end) = connection.receive(input, all, &mut self.common, now);
+        self.shaky &= !intake.served;
+        if connection.role == Role::Retired {
+            let doubt = self.doubts.iter_mut().find(|doubt| doubt.id == id);
+            doubt.into_iter().for_each(|doubt| doubt.keep_last(connection.batches().count()));
+        }
+        match (end, connection.role) {
+            (Some(end), _) => self.end(at, end, now),
+            (None, Role::Serving) if suspected != connection.silence => self.stop_asking(now),
+            (None, Role::Paused) if connection.is_idle() => self.resume_writes(at, now),
+            (None, Role::Retired) if !connection.is_awaited(&mut self.common.attempts) => {
+                self.end(at, End::Unwanted, now)
+            }
+            _ => {}
+        }
+        intake
+    }
+
+    /// Takes how many of a connection's bytes have left us in all. What lies beyond can't have run,
+    /// so this must be up to date whenever anything else is handled.
+    pub fn handle_written(&mut self, id: ConnectionId, total: u64, now: Instant) {
+        let Some(at) = self.index_of(id) else { return };
+        let suspected = self.connections[at].silence;
+        self.connections[at].wrote(total, now);
+        if suspected != self.connections[at].silence {
+            self.stop_asking(now);
+        }
+    }
+
+    /// Takes a connection that broke.
+    pub fn handle_closed(&mut self, id: ConnectionId, reason: R, now: Instant) {
+        if let Some(at) = self.index_of(id) {
+            self.end(at, End::Broken(reason), now);
+        }
+    }
+
+    /// Takes word that the server's role has moved elsewhere. What is in doubt is settled, and
+    /// what is queued is routed again.
+    pub fn handle_superseded(&mut self, now: Instant) {
+        self.common.attempts.release_writes();
+        while let Some(at) = self.connections.iter().position(|one| one.role != Role::Retired) {
+            self.end(at, End::Superseded, now);
+        }
+        self.shaky = false;
+        self.common.attempts.sweep(|slot| (slot.stage == Stage::Queued).then_some(Fate::Displaced));
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let checks = self.connections.iter().filter_map(|connection| connection.next_check);
+        checks.chain(self.common.attempts.next_deadline).min()
+    }
+
+    /// Ends what is late. Hand over all input first, since a reply beats any verdict.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let is_due = |one: &Connection| one.next_check.is_some_and(|check| check <= now);
+        while let Some(at) = self.connections.iter().position(is_due) {
+            match self.connections[at].check(&mut self.common, now) {
+                Finding::Nothing => {}
+                Finding::Answered => self.replace_dead(at, now),
+                Finding::Over(end) => self.end(at, end, now),
+            }
+        }
+        if self.serving().is_some_and(|at| self.connections[at].silence == Silence::None) {
+            self.stop_asking(now);
+        }
+        if self.common.attempts.next_deadline.is_some_and(|next| next <= now) {
+            let late = || R::from(Symptom::Deadline);
+            self.common
+                .attempts
+                .sweep(|slot| (slot.terms.deadline <= now).then(|| slot.cut(late())));
+        }
+    }
+
+    /// Whether [`poll_transmit`](Self::poll_transmit) has something for the connection.
+    pub fn can_transmit(&mut self, id: ConnectionId) -> bool {
+        let Some(at) = self.index_of(id) else { return false };
+        let connection = &self.connections[at];
+        !connection.questions.is_empty()
+            || (self.is_last_act(at) && connection.has_ledger())
+            || slice::is_ready(connection, &mut self.common)
+    }
+
+    /// Whether the host should make sure that the connection is still open before it transmits.
+    /// A bare write into a closed one would be unknown for nothing.
+    pub fn is_wary(&mut self, id: ConnectionId, now: Instant) -> bool {
+        let (at, front) = (self.index_of(id), self.common.attempts.front());
+        at.map(|at| &self.connections[at]).zip(front).is_some_and(|(connection, (_, slot))| {
+            connection.is_idle()
+                && (slot.terms.kind == Kind::Bare || now - connection.last_sent >= pace::IDLE)
+        })
+    }
+
+    /// Fills the empty `out` with what the connection sends next, which counts as sent from here
+    /// on. `new_key` gives a key of ours on this server that was never used, for a ledger.
+    pub fn poll_transmit(
+        &mut self,
+        id: ConnectionId,
+        out: &mut Vec<u8>,
+        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        now: Instant,
+    ) {
+        debug_assert!(out.is_empty(), "flights are placed by the bytes before them");
+        let Some(at) = self.index_of(id) else { return };
+        let is_last_act = self.is_last_act(at);
+        let (connection, common) = (&mut self.connections[at], &mut self.common);
+        out.append(&mut connection.questions);
+        if connection.takes_requests() {
+            if let Some(ledger) = self.leftover.take_if(|_| !common.attempts.holds_writes()) {
+                connection.delete(&ledger, out, now);
+            }
+            if is_last_act {
+                connection.drop_ledger(out, now);
+            }
+            self.slicer.fill(connection, common, out, new_key, now);
+        }
+        connection.transmitted(out.len(), common.settings.timeout, now);
+    }
+
+    /// The next request that a doubt needs, to submit as [`Kind::Settle`]. First comes the fence,
+    /// until [`handle_inquiry`](Self::handle_inquiry) has its answer, and last the ledger's deletion.
+    pub fn next_inquiry(&mut self, id: ConnectionId, now: Instant) -> Option<Vec<u8>> {
+        let at = self.doubts.iter().position(|doubt| doubt.id == id)?;
+        let request = self.doubts[at].next_request(now);
+        if request.is_none() {
+            self.doubts.remove(at);
+        }
+        request
+    }
+
+    /// Takes the reply to an inquiry. `successor` names the server that gave it, if that took over
+    /// from ours in a cluster's failover.
+    pub fn handle_inquiry(&mut self, id: ConnectionId, reply: &Bytes, successor: Option<Arc<str>>) {
+        let still_read = self.index_of(id).is_some();
+        let Some(doubt) = self.doubts.iter_mut().find(|doubt| doubt.id == id) else { return };
+        let recovered = doubt.settle(reply, successor, still_read, &mut self.common.attempts);
+        if recovered > 0 {
+            self.shaky = false;
+            self.common.events.push_back(Event::Recovered(recovered));
+        }
+    }
+
+    /// Has it delete its ledger once nothing is left to do.
+    pub fn close(&mut self) {
+        self.closing = true;
+    }
+
+    /// Whether it was closed, and has nothing left to do.
+    pub fn is_finished(&self) -> bool {
+        let serving = self.serving().map(|at| &self.connections[at]);
+        self.is_drained() && serving.is_none_or(|one| one.is_idle() && !one.has_ledger())
+    }
+
+    /// Ends every attempt with what is true of it now, and forgets every connection and doubt.
+    pub fn abandon(&mut self, reason: R) {
+        self.common.attempts.release_writes();
+        self.common.attempts.sweep(|slot| Some(slot.cut(reason.clone())));
+        self.connections.clear();
+        self.doubts.clear();
+        self.common.events.clear();
+    }
+
+    /// Whether a connection serves.
+    pub fn is_connected(&self) -> bool {
+        self.serving().is_some()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.closing && self.doubts.is_empty() && !self.common.attempts.has_callers()
+    }
+
+    fn is_last_act(&self, at: usize) -> bool {
+        self.is_drained() && self.connections[at].is_idle()
+    }
+
+    fn index_of(&self, id: ConnectionId) -> Option<usize> {
+        self.connections.iter().position(|connection| connection.id == id)
+    }
+
+    fn serving(&self) -> Option<usize> {
+        self.connections.iter().position(|connection| connection.role == Role::Serving)
+    }
+
+    fn stop_asking(&mut self, now: Instant) {
+        while let Some(at) = self.connections.iter().position(|one| one.role == Role::Asking) {
+            self.end(at, End::Unwanted, now);
+        }
+    }
+
+    /// The connection at `new` was answered while the serving one stayed silent.
+    fn replace_dead(&mut self, new: usize, now: Instant) {
+        let mut new = self.connections.remove(new);
+        debug_assert!(self.serving().is_some(), "asking ends with the serving connection");
+        self.serving().into_iter().for_each(|old| self.end(old, End::Dead, now));
+        if new.is_idle() {
+            new.serve(&mut self.common);
+        } else {
+            // Only its read was answered, so writes are paused. Reads get another connection, and
+            // writes wait here, where they would not block it.
+            new.role = Role::Paused;
+            self.common.attempts.hold_writes();
+        }
+        self.connections.push(new);
+    }
+
+    /// The paused connection at `at` has had its write answered.
+    fn resume_writes(&mut self, at: usize, now: Instant) {
+        self.common.attempts.release_writes();
+        match self.serving() {
+            Some(_) => self.end(at, End::Unwanted, now),
+            None => self.connections[at].serve(&mut self.common),
+        }
+    }
+
+    /// Ends what the connection at `at` does now. A serving one that is still open is retired.
+    fn end(&mut self, at: usize, end: End<R>, now: Instant) {
+        let mut connection = self.connections.remove(at);
+        let (id, role, reason) = (connection.id, connection.role, end.reason());
+        if role == Role::Serving {
+            self.retire(&mut connection, &end, now);
+        }
+        let attempts = &mut self.common.attempts;
+        if role == Role::Serving
+            && !matches!(end, End::Broken(_))
+            && connection.is_awaited(attempts)
+        {
+            self.common.events.push_back(Event::Retired(id));
+            self.connections.insert(at, connection);
+        } else {
+            connection.close(&reason, attempts);
+            self.common.events.push_back(Event::Closed(id));
+        }
+        match (role, end) {
+            (Role::Serving, _) => self.stop_asking(now),
+            (Role::Asking, End::Broken(_) | End::Dead) => self.handle_unreachable(reason),
+            // A server that says `BUSY` to the write, or hangs up on it, is not paused.
+            (Role::Paused, End::Broken(_)) => self.common.attempts.release_writes(),
+            _ => {}
+        }
+    }
+
+    fn retire(&mut self, connection: &mut Connection, end: &End<R>, now: Instant) {
+        let (Common { attempts, events, .. }, reason) = (&mut self.common, end.reason());
+        let lost = matches!(end, End::Broken(_) | End::Dead) && connection.has_requests();
+        if lost && connection.silence != Silence::Stalled {
+            events.push_back(Event::Lost(reason.clone()));
+        }
+        if matches!(end, End::Demoted) {
+            events.push_back(Event::Demoted);
+        }
+        events.push_back(Event::Ended { served: connection.served });
+        // Free only after good service, or a server that drops every request would get each twice.
+        let price = if lost && self.shaky { Price::Budget } else { Price::Free };
+        self.shaky |= lost;
+
+        let Some(ledger) = connection.retire(end, price, attempts, now) else { return };
+        let batches: Vec<_> = connection.batches().map(|(id, list)| (id, list.into())).collect();
+        if batches.is_empty() {
+            self.leftover = Some(ledger);
+        } else {
+            events.push_back(Event::Doubt(connection.id, ledger.key().into()));
+            self.doubts.push(Doubt::new(connection.id, ledger, batches, reason, price));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Takes a slice of the queue for a connection: reads go bare, and the writes become one batch.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Caller, Common, Kind, Ticket,
+    attempts::{Attempts, Slot, Stage},
+    connection::{self, Connection},
+    pace::{self, PROTECTED_WEIGHT, SLICE, SLICE_BYTES},
+};
+use crate::{
+    ledger::{Batch, Program, Refusal},
+    unanswered::{Fate, Symptom},
+};
+
+/// Its buffers are kept from one slice to the next.
+#[derive(Default)]
+pub(super) struct Slicer {
+    batch: Batch,
+    tickets: Vec<Ticket>,
+    program: Option<Arc<Program>>,
+    /// Reads that were queued between the batch's writes. They follow it, so that it can be large.
+    behind: Vec<Ticket>,
+    /// Writes that this slice leaves to the next, so that the two need one batch.
+    aside: Vec<Ticket>,
+    /// Whether the last slice left any. They wait no longer.
+    overdue: bool,
+}
+
+impl Slicer {
+    pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        connection: &mut Connection,
+        common: &mut Common<C, R>,
+        out: &mut Vec<u8>,
+        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        now: Instant,
+    ) {
+        let Common { attempts, settings, .. } = common;
+        if gathers(connection, attempts) {
+            return;
+        }
+        connection.drop_spent_ledger(attempts, out, now);
+        let (mut taken, mut bytes, mut timeout, mut refusal) = (0, 0, settings.timeout, None);
+        let to_batch = pace::to_batch(attempts.len());
+        // The callers that this turn wakes will fill the next slice at once.
+        let mut may_wait = !self.overdue && attempts.ended.len() >= pace::LEAST;
+        while taken < SLICE && bytes < SLICE_BYTES && self.tickets.len() < to_batch {
+            let Some((ticket, slot)) = attempts.front() else { break };
+            if connection.clustered && !slot.terms.routed {
+                attempts.end(ticket, Err(Fate::Displaced));
+                continue;
+            }
+            // `ASKING` holds for a whole batch, so such a write is a batch of its own.
+            let (batching, alone) = (!self.tickets.is_empty(), slot.terms.asking);
+            timeout = Duration::min(timeout, slot.terms.timeout);
+            match slot.terms.kind {
+                _ if batching && alone => break,
+                Kind::Protected if std::mem::take(&mut may_wait) => {
+                    attempts.set_writes_aside(&mut self.aside);
+                    continue;
+                }
+                Kind::Protected => {
+                    let ready = batching
+                        || connection
+                            .prepare_ledger(settings, new_key, out, now)
+                            .unwrap_or_else(|why| refusal.replace(why).is_some());
+                    if !ready || !self.add(ticket, slot) {
+                        break;
+                    }
+                    alone.then(|| connection.send_asking(out, now));
+                }
+                Kind::Read if batching => self.behind.push(ticket),
+                _ if batching => break,
+                _ => {
+                    alone.then(|| connection.send_asking(out, now));
+                    connection.send_bare(ticket, slot, out, now);
+                }
+            }
+            slot.stage = Stage::Sent;
+            taken += match slot.terms.kind {
+                _ if alone => SLICE,
+                Kind::Protected => (slot.terms.weight as usize).saturating_mul(PROTECTED_WEIGHT),
+                _ => slot.terms.weight as usize,
+            };
+            bytes += slot.payload.bytes.len();
+            attempts.pop_front();
+        }
+        self.overdue = !self.aside.is_empty();
+        attempts.requeue(&mut self.aside);
+
+        if !self.tickets.is_empty() {
+            let (program, tickets) = (self.program.take(), self.tickets.drain(..).collect());
+            connection.send_batch(&mut self.batch, program.as_deref(), tickets, out, now);
+        }
+        for ticket in self.behind.drain(..) {
+            attempts.waiting(ticket).inspect(|slot| connection.send_bare(ticket, slot, out, now));
+        }
+        if timeout < settings.timeout {
+            connection.watch(timeout, now);
+        }
+        if let Some(refusal) = refusal {
+            connection::refuse_queued(refusal, common);
+        }
+    }
+
+    /// Adds a write to the batch, unless its program and the batch's exclude each other.
+    fn add<C, R>(&mut self, ticket: Ticket, slot: &Slot<C, R>) -> bool {
+        match (&slot.payload.program, &self.program) {
+            (None, _) => {}
+            (Some(needs), Some(has)) if has.covers(needs) => {}
+            (Some(needs), Some(has)) if !needs.covers(has) => return false,
+            (Some(needs), _) => self.program = Some(needs.clone()),
+        }
+        self.batch.push(&slot.payload.bytes);
+        self.tickets.push(ticket);
+        true
+    }
+}
+
+/// Whether a slice would go now. If not, a reply or a new attempt is what can change that.
+pub(super) fn is_ready<C: Caller, R: From<Symptom>>(
+    connection: &Connection,
+    common: &mut Common<C, R>,
+) -> bool {
+    let attempts = &mut common.attempts;
+    connection.takes_requests()
+        && !gathers(connection, attempts)
+        && attempts.front().is_some_and(|(_, slot)| {
+            slot.terms.kind != Kind::Protected || !connection.ledger_is_busy()
+        })
+}
+
+/// Whether the queue is a trickle that waits: until it has grown, or the flights have ended.
+fn gathers<C: Caller, R: From<Symptom>>(connection: &Connection, all: &Attempts<C, R>) -> bool {
+    let (mut commands, mut bytes) = (0, 0);
+    let is_little = |slot: &Slot<C, R>| {
+        commands += slot.terms.weight as usize;
+        bytes += slot.payload.bytes.len();
+        commands < pace::ENOUGH && bytes < SLICE_BYTES && slot.terms.kind != Kind::Settle
+    };
+    connection.near
+        && !connection.is_idle()
+        && all.len() > pace::FEW_CALLERS
+        && all.queued().all(is_little)
+}

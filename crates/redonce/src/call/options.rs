@@ -1,0 +1,66 @@
+//! What a handle may change about its calls.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::config::{PoolSettings, ReadFrom};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub(crate) timeout: Duration,
+    pub(crate) deadline: Duration,
+    pub(crate) max_retries: u32,
+    pub(crate) idempotency_key: Option<Arc<str>>,
+    /// Whether reads may go to replicas.
+    pub(crate) replicas: bool,
+    /// What the handle's user asked for, which holds in any pool.
+    pub(crate) chosen: Chosen,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Chosen {
+    timeout: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
+    max_retries: Option<u32>,
+}
+
+impl Options {
+    pub(crate) fn of(settings: &PoolSettings) -> Self {
+        Self {
+            timeout: settings.command_timeout,
+            deadline: settings.deadline,
+            max_retries: settings.max_retries,
+            idempotency_key: None,
+            replicas: settings.read_from == ReadFrom::Replica,
+            chosen: Chosen::default(),
+        }
+    }
+
+    /// The same choices over another pool's settings.
+    pub(crate) fn over(&self, settings: &PoolSettings) -> Self {
+        let mut options =
+            Self { idempotency_key: self.idempotency_key.clone(), ..Self::of(settings) };
+        self.chosen.timeout.inspect(|&timeout| options.set_timeout(timeout));
+        self.chosen.deadline.inspect(|&deadline| options.set_deadline(deadline));
+        self.chosen.max_retries.inspect(|&retries| options.set_max_retries(retries));
+        options
+    }
+
+    // As in a file, the other of the two gives way, so that there is time to settle after a timeout.
+    pub(crate) fn set_timeout(&mut self, timeout: Duration) {
+        (self.timeout, self.chosen.timeout) = (timeout, Some(timeout));
+        if timeout >= self.deadline {
+            (self.deadline, self.chosen.deadline) = (timeout.saturating_mul(3), None);
+        }
+    }
+
+    pub(crate) fn set_deadline(&mut self, deadline: Duration) {
+        (self.deadline, self.chosen.deadline) = (deadline, Some(deadline));
+        if self.timeout >= deadline {
+            self.timeout = deadline / 2;
+        }
+    }
+
+    pub(crate) fn set_max_retries(&mut self, retries: u32) {
+        (self.max_retries, self.chosen.max_retries) = (retries, Some(retries));
+    }
+}

@@ -1,0 +1,244 @@
+//! The one loop that makes every attempt.
+
+use std::{borrow::Cow, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use redonce_core::{
+    judge::{self, Circumstances, History, Next},
+    ledger::Refusal,
+    resp,
+    unanswered::{Fate, Price},
+};
+
+use super::Call;
+use crate::{
+    clock,
+    error::{CallError, Cause, Reason, Unanswered},
+    node::{Node, Site},
+    route::Router,
+};
+
+/// What a call is to get done, in as many attempts as it takes.
+pub(super) trait Work: Send + Sync {
+    /// Where its next attempt belongs, unless it needs none.
+    fn destination(&self, router: &Router) -> Option<Destination<'_>>;
+
+    /// Plans that attempt, makes it, and takes what answers it brings.
+    fn attempt(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> impl Future<Output = Result<(), Unanswered>> + Send;
+
+    /// The keys that the last attempt stopped at.
+    fn keys(&self) -> Vec<&[u8]> {
+        Vec::new()
+    }
+
+    /// Lua has refused the last attempt for good.
+    fn fall_back(&mut self, _call: &Call<'_>, _refusal: Refusal) {}
+
+    /// The last attempt never ran by the word of `successor`: see [`Fate::NotRunOn`].
+    fn rest_on(&mut self, _successor: &Arc<str>) {}
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Destination<'a> {
+    /// The primary for this slot, or any for none.
+    Slot(Option<u16>),
+    Node(&'a Arc<Node>),
+}
+
+/// Where an attempt goes.
+pub(super) struct Target<'a> {
+    pub(super) node: Cow<'a, Arc<Node>>,
+    pub(super) asking: bool,
+}
+
+/// What a call has met. A call that meets nothing never makes one.
+pub(super) struct Past {
+    history: History,
+    first: Option<Reason>,
+    /// Where an `ASK` has sent the next attempt.
+    ask: Option<Arc<Node>>,
+}
+
+type Ended<T> = Result<T, Box<CallError>>;
+
+impl<'a> Call<'a> {
+    /// Makes attempts until `work` is done, or the call must end.
+    pub(super) async fn run(&mut self, work: &mut impl Work) -> Ended<()> {
+        while let Some(destination) = work.destination(&self.pool.router) {
+            let target = match self.known_target(destination) {
+                Some(target) => target,
+                None => self.target(destination).await?,
+            };
+            self.attempts += 1;
+            if let Err(unanswered) = work.attempt(self, &target).await {
+                self.recover(work, unanswered, &target).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn known_target(&mut self, destination: Destination<'_>) -> Option<Target<'a>> {
+        let ask = self.past.as_mut().and_then(|past| past.ask.take());
+        let asking = ask.is_some();
+        let node = match (ask, destination) {
+            (Some(node), _) => Cow::Owned(node),
+            (None, Destination::Node(node)) => Cow::Owned(node.clone()),
+            (None, Destination::Slot(slot)) => self.pool.router.primary_now(slot)?,
+        };
+        Some(Target { node, asking })
+    }
+
+    /// Waits for a slot map that names the node.
+    pub(super) fn target<'f>(
+        &'f mut self,
+        to: Destination<'f>,
+    ) -> BoxFuture<'f, Ended<Target<'a>>> {
+        Box::pin(async move {
+            let router = &self.pool.router;
+            let slot = if let Destination::Slot(slot) = to { slot } else { None };
+            loop {
+                if let Some(target) = self.known_target(to) {
+                    self.latest = clock::now();
+                    return Ok(target);
+                }
+                let fate = match clock::until(self.deadline, router.primary(slot)).await {
+                    Some(Ok(_)) => continue,
+                    Some(Err(reason)) => Fate::NotRun(reason, Price::Backoff),
+                    None => Fate::NotRun(Cause::Deadline.into(), Price::Never),
+                };
+                self.attempts += 1;
+                self.go_on(fate, router.home()).await?;
+            }
+        })
+    }
+
+    /// Deals with an attempt that left commands unanswered.
+    fn recover<'f>(
+        &'f mut self,
+        work: &'f mut impl Work,
+        mut unanswered: Unanswered,
+        target: &'f Target<'a>,
+    ) -> BoxFuture<'f, Ended<()>> {
+        Box::pin(async move {
+            let (router, site) = (&self.pool.router, &*target.node.site);
+            if let Fate::Refused(refusal) = &unanswered.fate
+                && site.routed
+                && judge::may_hide_a_move(refusal)
+            {
+                // A redirect here is about the ledger's slot, so ask where the keys are.
+                router.redirect(refusal.error.as_bytes(), site);
+                match self.locate(target, &work.keys()).await {
+                    Ok(()) => self.stay(target),
+                    Err(elsewhere) => unanswered = elsewhere,
+                }
+            }
+            if let (Some(met), Fate::Unknown(_) | Fate::NotRun(_, Price::Never)) =
+                (&unanswered.met, &unanswered.fate)
+            {
+                self.past().first.get_or_insert(met.cause.into());
+            }
+            if let Fate::NotRunOn(_, successor) = &unanswered.fate {
+                work.rest_on(successor);
+            }
+            if let Some(refusal) = self.go_on(unanswered.fate, site).await? {
+                work.fall_back(self, refusal);
+            }
+            Ok(())
+        })
+    }
+
+    /// Has `fate` judged and acts on that: it returns when the next attempt is due, with the
+    /// refusal that makes it a bare one, or else ends the call.
+    async fn go_on(&mut self, mut fate: Fate<Reason>, site: &Site) -> Ended<Option<Refusal>> {
+        let (pool, mut redirect) = (self.pool, None);
+        match &mut fate {
+            Fate::NotRun(reason, price) if reason.cause.is_final() => *price = Price::Never,
+            // The server may have turned out to be a cluster's, here or to another login.
+            Fate::NotRun(..) | Fate::Displaced if !site.routed => pool.router.detect(),
+            Fate::Deferred(error) => {
+                redirect = pool.router.redirect(error.as_bytes(), site);
+                redirect.is_none().then(|| site.place.suspect());
+            }
+            Fate::Refused(it) if resp::is_transient(it.error.as_bytes()) => site.place.suspect(),
+            _ => {}
+        }
+        self.attempts = self.attempts.saturating_sub(u32::from(matches!(fate, Fate::Displaced)));
+        self.latest = clock::now();
+        let circumstances = Circumstances {
+            max_retries: self.options.max_retries,
+            time_left: self.deadline.saturating_duration_since(self.latest),
+            clustered: site.routed,
+            redirected: redirect.is_some(),
+        };
+        match self.past().history.judge(fate, circumstances) {
+            Next::Detour => {
+                if let Some((node, true)) = redirect {
+                    self.past().ask = Some(node);
+                }
+            }
+            Next::Bare(refusal) => return Ok(Some(refusal)),
+            Next::Unknown(reason) => return Err(self.end(reason, true, site)),
+            Next::NotExecuted(reason, barred_by) => {
+                self.past().first.get_or_insert_with(|| reason.clone());
+                return Err(self.end(barred_by.unwrap_or(reason), false, site));
+            }
+            Next::Retry(reason, delay, price) => {
+                let first = self.past().first.get_or_insert_with(|| reason.clone()).cause;
+                if price == Price::Budget && !pool.pay_for_retry() {
+                    pool.env.observer.retries_denied.add(1);
+                    let error = self.end(reason, false, site);
+                    return Err(Box::new(CallError { out_of_budget: true, ..*error }));
+                }
+                let (node, attempt) = (site.name(), self.attempts + 1);
+                pool.env.observer.retrying(&node, attempt, first, reason.cause, delay);
+                if !delay.is_zero() {
+                    tokio::time::sleep(delay).await;
+                    self.latest = clock::now();
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn past(&mut self) -> &mut Past {
+        self.past.get_or_insert_with(|| {
+            let history = History::new(self.pool.env.settings.backoff());
+            Box::new(Past { history, first: None, ask: None })
+        })
+    }
+
+    pub(super) fn retries_left(&self) -> u32 {
+        self.options
+            .max_retries
+            .saturating_sub(self.past.as_ref().map_or(0, |it| it.history.retries))
+    }
+
+    pub(super) fn progressed(&mut self) {
+        self.past.iter_mut().for_each(|past| past.history.progressed());
+    }
+
+    /// Sends the next attempt where `target` was sent, if an `ASK` led there.
+    pub(super) fn stay(&mut self, target: &Target<'_>) {
+        if target.asking {
+            self.past().ask = Some(Arc::clone(&target.node));
+        }
+    }
+
+    pub(super) fn end(&self, reason: Reason, unknown: bool, site: &Site) -> Box<CallError> {
+        let first = self.past.as_ref().and_then(|past| past.first.clone());
+        Box::new(CallError { unknown, first, ..CallError::new(reason, self.attempts, site.name()) })
+    }
+}
+
+/// Ends an attempt at writes that never ran by the word of `successor`, if their keys have left it.
+pub(super) fn heed(successor: Option<&Arc<str>>, target: &Target<'_>) -> Result<(), Unanswered> {
+    if successor.is_none_or(|successor| **successor == *target.node.site.name()) {
+        return Ok(());
+    }
+    let moved = "a failover and a slot move lie between the write and its settling";
+    Err(Fate::NotRun(Reason::new(Cause::ReceiptLost, moved), Price::Never).into())
+}

@@ -1,0 +1,201 @@
+//! A dedicated connection on loan, and one exchange of requests and replies on it.
+
+use std::{
+    future::{pending, poll_fn},
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use redonce_core::{
+    resp,
+    unanswered::{Fate, Price},
+};
+
+use super::{Site, shelf::Loan};
+use crate::{
+    clock,
+    error::{Cause, Reason},
+    net::Conn,
+    observe::Held,
+};
+
+/// It goes back only if it is `clean`, so any future that uses it can be dropped.
+pub(crate) struct Borrowed {
+    conn: Option<Conn>,
+    /// Whether it has no reply outstanding and no state of its borrower's.
+    pub(crate) clean: bool,
+    generation: u64,
+    since: Instant,
+    loan: Loan,
+    _counted: Held,
+}
+
+/// What to send on a dedicated connection, and how long to wait.
+pub(crate) struct Exchange<'a> {
+    pub(crate) request: &'a [u8],
+    pub(crate) replies: usize,
+    pub(crate) writes: bool,
+    /// How long the server may hold it on purpose.
+    pub(crate) blocks: Duration,
+    /// Whether it is one blocking command, which its call can send again after a failover.
+    pub(crate) movable: bool,
+    pub(crate) timeout: Duration,
+    /// A read may wait one more timeout in place of each.
+    pub(crate) retries: u32,
+    /// With the block time in it.
+    pub(crate) deadline: Instant,
+}
+
+/// Why an exchange stopped waiting.
+enum Stop {
+    Broken(io::Error),
+    Silent,
+    Deadline,
+    Closed,
+    /// The server hung up after our last word, with the blocking command unanswered.
+    Released,
+}
+
+impl Borrowed {
+    pub(super) fn new(conn: Conn, generation: u64, loan: Loan) -> Self {
+        let _counted = loan.site().env.observer.used.hold();
+        Self { conn: Some(conn), clean: true, generation, since: clock::now(), loan, _counted }
+    }
+
+    pub(crate) fn site(&self) -> &Arc<Site> {
+        self.loan.site()
+    }
+
+    /// Whether its server is still the one that its node stands for.
+    pub(crate) fn is_current(&self) -> bool {
+        self.generation == *self.site().generation.borrow()
+    }
+
+    /// For a borrower that reads and writes by itself. The connection is closed afterwards.
+    pub(crate) fn raw(&mut self) -> Option<&mut Conn> {
+        self.clean = false;
+        self.conn.as_mut()
+    }
+
+    /// After a failure, or if this future is dropped, the connection is closed and every later
+    /// exchange fails.
+    pub(crate) async fn exchange(&mut self, it: &Exchange<'_>) -> Result<Vec<Bytes>, Fate<Reason>> {
+        let Some(mut conn) = self.conn.take().filter(|conn| self.is_current() && conn.is_quiet())
+        else {
+            let reason = Reason::new(Cause::ConnectionLost, "the dedicated connection is closed");
+            return Err(Fate::NotRun(reason, Price::Backoff));
+        };
+        let (site, before) = (self.site().clone(), conn.written());
+        let mut replies = Vec::with_capacity(it.replies);
+        conn.out.extend_from_slice(it.request);
+
+        let mut generation = site.generation.subscribe();
+        let moved = generation.wait_for(|&now| it.movable && now != self.generation);
+        let interrupted = async {
+            tokio::select! { () = site.env.closing.cancelled() => {}, _ = moved => {} }
+        };
+        let waited = async {
+            tokio::select! {
+                biased;
+                result = wait(&site, &mut conn, it, &mut replies) => return result.map(|()| true),
+                () = interrupted, if !it.blocks.is_zero() => {}
+            }
+            release(&mut conn, it, &mut replies).await.map(|()| false)
+        };
+        let result = site.env.stop.run_until_cancelled(clock::until(it.deadline, waited)).await;
+        let stop = match result.map_or(Err(Stop::Closed), |it| it.unwrap_or(Err(Stop::Deadline))) {
+            Ok(reusable) => {
+                let mut errors = replies.iter().filter_map(|reply| resp::error_text(reply));
+                errors.any(resp::is_demotion).then(|| site.demoted());
+                self.conn = reusable.then_some(conn);
+                return Ok(replies);
+            }
+            Err(stop) => stop,
+        };
+
+        conn.discard_unsent();
+        let reason = match stop {
+            // A pop in the instant before the server saw our close is not answered. After a failover
+            // that is on data which is thrown away, but at a shutdown it is a write that may have run.
+            _ if site.env.closing.is_cancelled() && !it.blocks.is_zero() => Cause::Closed.into(),
+            Stop::Released => return Err(Fate::Displaced),
+            Stop::Closed => Cause::Closed.into(),
+            Stop::Broken(error) => Reason::new(Cause::ConnectionLost, error),
+            Stop::Silent => Cause::CommandTimeout.into(),
+            Stop::Deadline => Reason::from(Cause::Deadline),
+        };
+        site.place.suspect();
+        Err(match it.writes && conn.written() > before {
+            true => Fate::Unknown(reason),
+            false => Fate::NotRun(reason, Price::Budget),
+        })
+    }
+}
+
+async fn read(conn: &mut Conn, count: usize, replies: &mut Vec<Bytes>) -> io::Result<()> {
+    while replies.len() < count {
+        replies.push(conn.reply().await?);
+    }
+    Ok(())
+}
+
+/// Reads the replies. A write waits for them as long as it may, and a read until the connection is
+/// shown to be dead or its patience ends. Bytes that move are no silence.
+async fn wait(
+    site: &Site,
+    conn: &mut Conn,
+    it: &Exchange<'_>,
+    replies: &mut Vec<Bytes>,
+) -> Result<(), Stop> {
+    // Each turn waits out one timeout. The first also allows for the block time.
+    let (mut allowed, mut silences) = (it.blocks.saturating_add(it.timeout), 0);
+    let _ = poll_fn(|cx| std::task::Poll::Ready(conn.poll_flush(cx))).await;
+    loop {
+        let moved = conn.moved();
+        let is_dead = async {
+            if silences == 0 || it.writes || !site.answers().await {
+                pending::<()>().await;
+            }
+            // A server that has just become free answers both at about the same time.
+            tokio::time::sleep(it.timeout / 16).await
+        };
+        let dead = tokio::select! {
+            biased;
+            result = read(conn, it.replies, replies) => return result.map_err(Stop::Broken),
+            () = is_dead => true,
+            () = tokio::time::sleep_until(clock::after(clock::now(), allowed).into()) => false,
+        };
+        (allowed, silences) = (it.timeout, if conn.moved() == moved { silences + 1 } else { 0 });
+        if silences == 1 {
+            site.env.observer.timed_out(Cause::CommandTimeout);
+            site.breaker.failure();
+        }
+        if !it.writes && silences > 0 && (dead || silences > it.retries) {
+            return Err(Stop::Silent);
+        }
+    }
+}
+
+/// Ends a blocking command by closing only our side, so that a reply on its way still arrives.
+async fn release(conn: &mut Conn, it: &Exchange<'_>, replies: &mut Vec<Bytes>) -> Result<(), Stop> {
+    let last_words = async {
+        conn.shut_down().await?;
+        read(conn, it.replies, replies).await
+    };
+    match clock::until(clock::after(clock::now(), it.timeout), last_words).await {
+        Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Stop::Released),
+        Some(result) => result.map_err(Stop::Broken),
+        None => Err(Stop::Silent),
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        self.site().env.observer.use_time.record(clock::now() - self.since);
+        if let Some(conn) = self.conn.take().filter(|_| self.clean) {
+            self.loan.give_back(conn, self.generation);
+        }
+    }
+}

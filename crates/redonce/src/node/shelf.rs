@@ -1,0 +1,188 @@
+//! A node's dedicated connections: lent to one borrower at a time, and kept ready between.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+use parking_lot::Mutex;
+use redonce_core::unanswered::{Fate, Price};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Borrowed, Gate, Site};
+use crate::{
+    clock,
+    env::Upkeep,
+    error::{Cause, Reason, Unanswered},
+    net::Conn,
+    observe::Held,
+};
+
+struct Idle {
+    conn: Conn,
+    generation: u64,
+    _counted: Held,
+}
+
+pub(crate) struct Shelf {
+    site: Arc<Site>,
+    gate: Gate,
+    /// The most recently used last. `None` once closed.
+    idle: Mutex<Option<Vec<Idle>>>,
+    upkeep: Upkeep,
+}
+
+/// One of the node's `max_connections`, until it is dropped.
+pub(super) struct Loan(Arc<Shelf>);
+
+impl Loan {
+    pub(super) fn site(&self) -> &Arc<Site> {
+        &self.0.site
+    }
+
+    pub(super) fn give_back(&self, conn: Conn, generation: u64) {
+        self.0.put(conn, generation);
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.gate.leave(1);
+    }
+}
+
+impl Shelf {
+    pub(crate) fn new(site: Arc<Site>) -> Arc<Self> {
+        let gate = Gate::new(site.env.settings.max_connections, "`max_connections`");
+        Arc::new(Self { site, gate, idle: Mutex::new(Some(Vec::new())), upkeep: Upkeep::default() })
+    }
+
+    pub(super) async fn borrow(
+        self: &Arc<Self>,
+        deadline: Instant,
+    ) -> Result<Borrowed, Unanswered> {
+        let (site, ended) = (&self.site, |reason| Fate::NotRun(reason, Price::Never));
+        let admit = || site.breaker.admit().ok_or(ended(Cause::BreakerOpen.into()));
+        self.start_upkeep();
+        // Asked twice, so that a probe does not spend its place waiting for the pool.
+        drop(admit()?);
+        std::mem::forget(self.gate.enter(1, site, deadline).await.map_err(ended)?);
+        let (loan, pass) = (Loan(self.clone()), admit()?);
+
+        // A probe is over before its command blocks, so it needs an answer of its own.
+        let test = site.env.settings.test_on_borrow || pass.is_probe();
+        let (generation, ready) = (*site.generation.borrow(), self.ready_conn(test));
+        let (conn, answered) =
+            match clock::until(deadline, ready).await.ok_or(ended(Cause::Deadline.into()))? {
+                Ok(ready) => ready,
+                Err(reason) => {
+                    site.unreachable(&reason, true);
+                    return Err(Fate::NotRun(reason, Price::Backoff).into());
+                }
+            };
+        if answered {
+            pass.success();
+        }
+        if conn.clustered && !site.routed {
+            return Err(Fate::Displaced.into());
+        }
+        Ok(Borrowed::new(conn, generation, loan))
+    }
+
+    /// A connection, and whether the server has just answered on it. One under test is off the
+    /// shelf, so if this future is dropped it is closed.
+    async fn ready_conn(&self, test: bool) -> Result<(Conn, bool), Reason> {
+        while let Some(Idle { mut conn, .. }) = self.take(Vec::pop) {
+            if !test || self.answers(&mut conn).await {
+                return Ok((conn, test));
+            }
+            // Its neighbours took the same path, and testing each would cost a timeout each.
+            self.idle.lock().iter_mut().for_each(Vec::clear);
+        }
+        Ok((self.dial().await?, true))
+    }
+
+    fn take(&self, mut pick: impl FnMut(&mut Vec<Idle>) -> Option<Idle>) -> Option<Idle> {
+        loop {
+            let idle = pick(self.idle.lock().as_mut()?)?;
+            if idle.generation == *self.site.generation.borrow() && idle.conn.is_quiet() {
+                return Some(idle);
+            }
+        }
+    }
+
+    fn put(&self, conn: Conn, generation: u64) {
+        let env = &self.site.env;
+        if let Some(idle) =
+            self.idle.lock().as_mut().filter(|idle| idle.len() < env.settings.max_idle as usize)
+        {
+            idle.push(Idle { conn, generation, _counted: env.observer.idle.hold() });
+        }
+    }
+
+    async fn answers(&self, conn: &mut Conn) -> bool {
+        let ping =
+            tokio::time::timeout(self.site.env.settings.command_timeout, conn.request(&[b"PING"]));
+        matches!(ping.await, Ok(Ok(_)))
+    }
+
+    /// On the pool's runtime, which then watches the socket.
+    async fn dial(&self) -> Result<Conn, Reason> {
+        let site = self.site.clone();
+        let task = AbortOnDropHandle::new(self.site.env.spawn(async move { site.dial().await }));
+        task.await.unwrap_or_else(|_| Err(Cause::Closed.into()))
+    }
+
+    /// Dials until `min_idle` connections are ready, as far as `max_connections` allows.
+    pub(crate) async fn top_up(self: &Arc<Self>) -> Result<(), Reason> {
+        self.start_upkeep();
+        let settings = &self.site.env.settings;
+        for _ in 0..settings.min_idle {
+            let Some(_permit) = self.gate.try_enter(1) else { break };
+            let idle = self.idle.lock().as_ref().map_or(usize::MAX, Vec::len);
+            if idle >= settings.min_idle as usize
+                || idle + self.gate.in_use() > settings.max_connections as usize
+            {
+                break;
+            }
+            let generation = *self.site.generation.borrow();
+            self.put(self.dial().await?, generation);
+        }
+        Ok(())
+    }
+
+    async fn test_idle(&self) {
+        let count = self.idle.lock().as_ref().map_or(0, Vec::len);
+        for _ in 0..count {
+            let Some(_permit) = self.gate.try_enter(1) else { return };
+            let oldest = |idle: &mut Vec<Idle>| (!idle.is_empty()).then(|| idle.remove(0));
+            let Some(Idle { mut conn, generation, .. }) = self.take(oldest) else { return };
+            if self.answers(&mut conn).await {
+                self.put(conn, generation);
+            }
+        }
+    }
+
+    fn start_upkeep(self: &Arc<Self>) {
+        let settings = &self.site.env.settings;
+        if settings.test_while_idle || settings.min_idle > 0 {
+            self.upkeep.ensure(&self.site.env, || keep(Arc::downgrade(self), settings.idle_check));
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        self.idle.lock().take();
+    }
+}
+
+async fn keep(shelf: Weak<Shelf>, period: std::time::Duration) {
+    loop {
+        tokio::time::sleep(period).await;
+        let Some(shelf) = shelf.upgrade() else { return };
+        if shelf.site.env.settings.test_while_idle {
+            shelf.test_idle().await;
+        }
+        // A failure shows at the next borrow, to someone who can act on it.
+        let _ = shelf.top_up().await;
+    }
+}

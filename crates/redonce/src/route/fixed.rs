@@ -1,0 +1,64 @@
+//! A server at one address, which may come to lead to another server.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use redonce_core::{resp, session::Kind};
+
+use crate::{
+    config::Address,
+    env::Upkeep,
+    error::Reason,
+    net::Conn,
+    node::{Node, Place, Site},
+};
+
+pub(super) struct Fixed {
+    address: Address,
+    /// Set where the address stands for the primary.
+    pub(super) node: OnceLock<Weak<Node>>,
+    upkeep: Upkeep,
+}
+
+impl Fixed {
+    pub(super) fn new(address: Address) -> Arc<Self> {
+        Arc::new(Self { address, node: OnceLock::new(), upkeep: Upkeep::default() })
+    }
+}
+
+impl Place for Arc<Fixed> {
+    fn connect<'a>(&'a self, site: &'a Site) -> BoxFuture<'a, Result<Conn, Reason>> {
+        Box::pin(async move {
+            let conn = site.env.connector.connect(&self.address).await?;
+            if let (true, Some(node)) = (conn.primary, self.node.get()) {
+                self.upkeep.ensure(&site.env, || follow_the_primary(node.clone()));
+            }
+            Ok(conn)
+        })
+    }
+
+    fn address(&self) -> Option<Address> {
+        Some(self.address.clone())
+    }
+}
+
+/// A primary that becomes a replica goes on answering reads, so only writers would learn of it.
+async fn follow_the_primary(node: Weak<Node>) {
+    while let Some(period) = node.upgrade().map(|node| node.site.env.settings.idle_check) {
+        tokio::time::sleep(period).await;
+        let Some(node) = node.upgrade().filter(|node| node.link.is_connected()) else { continue };
+        let hello = node.link.ask(Kind::Read, false, b"*1\r\n$5\r\nHELLO\r\n").await;
+        // Until the address leads to the new primary, a replica is better than nothing.
+        if hello.is_ok_and(|hello| is_replica(&hello))
+            && node.site.dial().await.is_ok_and(|conn| conn.primary)
+        {
+            node.site.replaced();
+            node.supersede();
+        }
+    }
+}
+
+fn is_replica(hello: &Bytes) -> bool {
+    resp::field(hello, "role").is_some_and(|role| resp::blob(&role) == Some(b"replica"))
+}

@@ -1,0 +1,97 @@
+//! One node of a cluster, and the way from it to a ledger that has moved.
+
+use std::sync::{Arc, Weak};
+
+use futures_util::future::BoxFuture;
+use redonce_core::resp;
+
+use super::{cluster::Cluster, slot};
+use crate::{
+    config::Address,
+    error::{Cause, Reason},
+    link::{Link, Trail},
+    net::Conn,
+    node::{Node, Place, Site},
+};
+
+pub(super) struct Member {
+    pub(super) address: Address,
+    pub(super) cluster: Weak<Cluster>,
+}
+
+impl Place for Member {
+    fn connect<'a>(&'a self, site: &'a Site) -> BoxFuture<'a, Result<Conn, Reason>> {
+        Box::pin(async move {
+            let mut conn = site.env.connector.connect(&self.address).await?;
+            if site.replica {
+                let reply = conn.request(&[b"READONLY"]).await;
+                let reply = reply.map_err(|error| Reason::new(Cause::ConnectFailed, error))?;
+                if let Some(error) = resp::error_text(&reply) {
+                    return Err(Reason::new(Cause::Unavailable, error.escape_ascii()));
+                }
+            }
+            Ok(conn)
+        })
+    }
+
+    fn address(&self) -> Option<Address> {
+        Some(self.address.clone())
+    }
+
+    fn suspect(&self) {
+        self.cluster.upgrade().inspect(|cluster| cluster.refresh_soon());
+    }
+
+    fn is_routed(&self) -> bool {
+        true
+    }
+
+    fn ledger_tag(&self) -> Option<String> {
+        Some(slot::tag(self.cluster.upgrade()?.random_slot_of(&self.address)?) + ":")
+    }
+
+    fn trail(&self, site: Arc<Site>, link: &Arc<Link>, ledger: &[u8]) -> Option<Box<dyn Trail>> {
+        let (cluster, origin, slot) =
+            (self.cluster.clone(), (site, link.clone()), slot::slot(ledger));
+        Some(Box::new(LedgerTrail { cluster, last: origin.0.clone(), origin, slot, ask: None }))
+    }
+}
+
+struct LedgerTrail {
+    cluster: Weak<Cluster>,
+    origin: (Arc<Site>, Arc<Link>),
+    slot: u16,
+    /// Who was asked last.
+    last: Arc<Site>,
+    ask: Option<Arc<Node>>,
+}
+
+impl Trail for LedgerTrail {
+    fn next(&mut self) -> (Arc<Link>, bool) {
+        let owner = || self.cluster.upgrade()?.with_shard(self.slot, |shard| shard.primary.clone());
+        let (asking, link) = (self.ask.is_some(), self.ask.take().or_else(owner));
+        let (site, link) =
+            link.map_or(self.origin.clone(), |to| (to.site.clone(), to.link.clone()));
+        self.last = site;
+        (link, asking)
+    }
+
+    fn follow(&mut self, error: &[u8]) {
+        let redirect =
+            self.cluster.upgrade().and_then(|cluster| cluster.redirect(error, &self.last));
+        self.ask = redirect.and_then(|(node, ask)| ask.then_some(node));
+    }
+
+    /// It may have missed a batch whose keys then migrated, so its "never ran" holds only for keys
+    /// that it still owns.
+    fn successor(&self) -> BoxFuture<'_, Option<Arc<str>>> {
+        Box::pin(async move {
+            let origin = &self.origin.0;
+            let cluster = self.cluster.upgrade().filter(|_| !Arc::ptr_eq(&self.last, origin))?;
+            let listed = cluster.primaries().iter().any(|node| Arc::ptr_eq(&node.site, origin));
+            // The map may lag behind a failover, so only the node's own word shows that there was none.
+            let only_migrated = listed && origin.dial().await.is_ok_and(|conn| conn.primary);
+            (!only_migrated).then(|| self.last.name().into())
+        })
+    }
+}
