@@ -137,3 +137,17 @@ fn a_connection_that_sends_http_is_dropped_before_its_body_runs() {
     assert_eq!(server.get("n"), 0);
     assert!(proxy.get("/metrics").contains(r#"redonce_proxy_refusals{reason="http"} 3"#));
 }
+
+#[tokio::test]
+async fn a_new_login_is_served_from_what_is_known_while_the_seed_node_is_down() {
+    let builder = Server::builder().config("user ann on >pw ~* &* +@all");
+    let cluster = redonce_testkit::Cluster::start_with(builder, 3, 0);
+    let proxy = Sidecar::start(&cluster.url(), "timeouts.deadline = '30s'");
+    assert_eq!(proxy.client().ask("INCR a"), ":1");
+
+    let seed = &cluster.members()[0].relay;
+    seed.refuse_new().await;
+    seed.reset_open().await;
+
+    assert_eq!(proxy.client().ask("AUTH ann pw; INCR a"), "+OK; :2");
+}

@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::{Arc, atomic::Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -17,6 +20,8 @@ use tokio::{
 use super::{Fault, Shared, Upstream};
 
 const CHUNK: usize = 64 * 1024;
+/// How long the server has to close a connection after its client has.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
@@ -89,13 +94,19 @@ async fn copy(
 ) -> io::Result<Stop> {
     let (mut from_client, mut to_client) = client.split();
     let (mut from_server, mut to_server) = tokio::io::split(server);
-    let for_reply = Mutex::new(None);
+    let (for_reply, half_closed) = (Mutex::new(None), AtomicBool::new(false));
 
     let requests = async {
         let mut buffer = vec![0; CHUNK];
         loop {
             let chunk = match from_client.read(&mut buffer).await? {
-                0 => return Ok(Stop::Closed),
+                // The client may have closed only its own side, and still want its replies.
+                0 => {
+                    half_closed.store(true, SeqCst);
+                    to_server.shutdown().await?;
+                    sleep(LAST_REPLIES).await;
+                    return Ok(Stop::Closed);
+                }
                 length => &buffer[..length],
             };
             shared.requests.fetch_add(1, SeqCst);
@@ -130,6 +141,9 @@ async fn copy(
         let mut buffer = vec![0; CHUNK];
         loop {
             let chunk = match from_server.read(&mut buffer).await? {
+                0 if half_closed.load(SeqCst) => {
+                    return to_client.shutdown().await.map(|()| Stop::Closed);
+                }
                 0 => return Ok(Stop::Closed),
                 length => &buffer[..length],
             };

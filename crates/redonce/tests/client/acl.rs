@@ -1,7 +1,7 @@
 //! Servers that refuse the ledger, or the user's commands.
 
 use redonce::{Cause, Outcome};
-use redonce_testkit::{Fault, Relay, Server};
+use redonce_testkit::{Cluster, Fault, Relay, Server, ServerBuilder};
 
 use crate::support::*;
 
@@ -72,23 +72,72 @@ async fn a_server_without_scripts_still_takes_writes() {
     );
 }
 
+/// A user with its own commands, and the permissions that the manual lists for the ledger.
+fn as_the_manual_says(own: &str) -> ServerBuilder {
+    let page = crate::manual::page("promise.md");
+    let (_, section) = page.split_once("\n## Permissions\n").unwrap();
+    let listed = section.split('`').find(|code| code.starts_with('+')).unwrap();
+    Server::builder().config(format!("user shop on >pw ~shop:* ~redonce:* {own} {listed}"))
+}
+
+async fn recovers_commands_and_scripts(server: &Server, relay: &Relay) {
+    let client = client(format!("redis://shop:pw@{}", relay.addr()), patient);
+    for (n, line) in [(1, "INCR shop:n"), (2, "EVAL return(redis.call('incr',KEYS[1])) 1 shop:n")] {
+        relay.inject(Fault::CutReply, "shop:n");
+        assert_eq!(query::<i64>(&client, line).await.unwrap(), n);
+    }
+    let mut pipe = redis::pipe();
+    pipe.atomic()
+        .incr("shop:n", 1)
+        .incr("shop:n", 1)
+        .exec_async(&mut client.clone())
+        .await
+        .unwrap();
+
+    let stats = client.stats();
+    assert_eq!((server.get("shop:n"), relay.faults()), (4, 2));
+    assert_eq!((stats.recovered, stats.unprotected), (2, 0));
+}
+
 #[tokio::test]
-async fn the_documented_permissions_are_enough() {
-    let rules = "~shop:* ~redonce:* +incr +eval +evalsha +hincrby +hset +hmget +hdel +pexpire";
+async fn the_permissions_in_the_manual_are_enough_on_a_server_and_in_a_cluster() {
+    let own = "+incr +incrby +multi +exec +discard";
+    let server = as_the_manual_says(own).start();
+    recovers_commands_and_scripts(&server, &Relay::to(&server).await).await;
+
+    let cluster = Cluster::start_with(as_the_manual_says(&format!("{own} +cluster")), 3, 0);
+    let member = &cluster.members()[cluster.owner(cluster.slot("shop:n"))];
+    recovers_commands_and_scripts(&member.server, &member.relay).await;
+}
+
+#[tokio::test]
+async fn a_transaction_runs_once_when_multi_is_forbidden_under_a_running_client() {
+    let (server, _relay, mut client) = setup(patient).await;
+    let mut pipe = redis::pipe();
+    // Redis 6 has every transaction checked by a real `MULTI`, and later ones those with this option.
+    pipe.atomic().incr("n", 1);
+    if server.version() >= (7, 2) {
+        pipe.add_command(cmd("ZRANK z a WITHSCORE"));
+    }
+    pipe.exec_async(&mut client).await.unwrap();
+
+    server.run("ACL SETUSER default -multi");
+    let _ = pipe.exec_async(&mut client).await;
+
+    assert_eq!(server.get("n"), 2);
+}
+
+#[tokio::test]
+async fn a_user_who_may_not_ping_or_ask_about_commands_is_served() {
+    let rules = "~* &* +@all -ping -command -readonly -info -script -client";
     let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
-    let relay = Relay::to(&server).await;
-    let client =
-        redonce::Client::connect(format!("redis://shop:pw@{}", relay.addr())).await.unwrap();
+    let client = redonce::Client::connect(format!("redis://shop:pw@{}", server.addr())).await;
+    let client = client.unwrap();
 
-    relay.inject(Fault::CutReply, "shop:n");
-    assert_eq!(query::<i64>(&client, "INCR shop:n").await.unwrap(), 1);
-    relay.inject(Fault::CutReply, "shop:n");
-    assert_eq!(
-        query::<i64>(&client, "EVAL return(redis.call('incr',KEYS[1])) 1 shop:n").await.unwrap(),
-        2
-    );
-
-    assert_eq!((server.get("shop:n"), relay.faults(), client.stats().recovered), (2, 2, 2));
+    let script = "EVAL return(redis.call('incr',KEYS[1])) 1 n";
+    assert_eq!(query::<i64>(&client, script).await.unwrap(), 1);
+    let () = query(&client, "BLPOP none 0.01").await.unwrap();
+    assert!(failure(&client, "NOSUCH k").await.to_string().contains("unknown command"));
 }
 
 #[tokio::test]

@@ -195,3 +195,24 @@ async fn stock_never_goes_below_zero_and_a_repeated_id_gets_its_first_answer() {
     server.run("SET text many");
     assert_eq!(Outcome::of(&client.deduct("text", 1, "h").await.unwrap_err()), Outcome::Rejected);
 }
+
+#[tokio::test]
+async fn an_empty_key_is_refused() {
+    let (server, _relay, client) = setup(patient).await;
+
+    let error = failure(&client.idempotent(""), "INCR n").await;
+
+    assert_ended(&error, Outcome::NotExecuted, Cause::Refused);
+    assert!(client.deduct("n", 1, "").await.is_err());
+    assert_eq!(server.get("n"), 0);
+}
+
+#[tokio::test]
+async fn a_repeat_with_its_fields_in_another_order_is_told_that_the_first_has_run() {
+    let (_server, _relay, client) = setup(patient).await;
+    let () = query(&client.idempotent("id"), "HSET order a 1 b 2").await.unwrap();
+
+    let error = failure(&client.idempotent("id"), "HSET order b 2 a 1").await.to_string();
+
+    assert!(error.contains("a call with this id has run") && error.contains("order"), "{error}");
+}

@@ -17,11 +17,15 @@ mod handshake;
 mod history;
 mod idempotency;
 mod manual;
+mod moves;
 mod observe;
 mod overload;
+mod own_keys;
 mod released;
 mod retry;
 mod sentinel;
+mod services;
+mod slow;
 mod support;
 #[cfg(feature = "tls")]
 mod tls;

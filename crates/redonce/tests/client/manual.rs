@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use redonce::Config;
 use redonce_core::command::{Class, Spec};
 
-fn page(name: &str) -> String {
+pub(crate) fn page(name: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(name)).unwrap()
 }
 

@@ -1,0 +1,100 @@
+//! A failover in which the old primary stays up, and goes on answering those who stay.
+
+use redonce::{Cause, Outcome};
+use redonce_testkit::{
+    Cluster, Fault, Relay, Sentinels, Server, eventually, eventually_async, free_port,
+};
+
+use crate::{dedicated::payload, support::*};
+
+async fn blocks_on(server: &Server) {
+    eventually("the worker waits there", || server.info("blocked_clients").unwrap() == "1").await;
+}
+
+#[tokio::test]
+async fn readers_workers_and_subscribers_follow_an_address_to_its_new_primary() {
+    let [old, new] = [Server::start(), Server::start()];
+    let relay = Relay::to(&old).await;
+    let [reader, worker] =
+        [(); 2].map(|()| client(relay.url(), |config| patient(config).idle_check(ms(200))));
+    old.run("SET home 1");
+    new.run("SET home 2");
+    let mut subscriber = reader.subscriber();
+    subscriber.subscribe("news").await.unwrap();
+    assert_eq!(query::<i64>(&reader, "GET home").await.unwrap(), 1);
+    let job = spawn::<(String, String)>(&worker, "BRPOP jobs 0");
+    blocks_on(&old).await;
+
+    relay.retarget(&new);
+    old.run(&format!("REPLICAOF 127.0.0.1 {}", free_port().unwrap()));
+
+    eventually_async("reads move", async || query(&reader, "GET home").await == Ok(2)).await;
+    new.run("RPUSH jobs job");
+    assert_eq!(job.await.unwrap().unwrap().1, "job");
+    assert_eq!(payload(&mut subscriber).await, "gap");
+    new.run("PUBLISH news hello");
+    assert_eq!(payload(&mut subscriber).await, "hello");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_worker_follows_the_sentinels_to_the_new_primary() {
+    let set_up = Sentinels::start();
+    let client = client("redis://unused", |config| {
+        patient(config).sentinel(Sentinels::MASTER, set_up.nodes())
+    });
+    let job = spawn::<(String, String)>(&client, "BRPOP jobs 0");
+    blocks_on(&set_up.members()[0].server).await;
+
+    set_up.sentinels()[0].run(&format!("SENTINEL FAILOVER {}", Sentinels::MASTER));
+    let new = &set_up.members()[1].server;
+    eventually("it moves, or fails", || {
+        job.is_finished()
+            || new.try_query::<String>("CLIENT LIST").is_ok_and(|it| it.contains("brpop"))
+    })
+    .await;
+
+    new.run("RPUSH jobs job");
+    assert_eq!(job.await.unwrap().unwrap().1, "job");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_worker_follows_a_clusters_planned_failover() {
+    let cluster = Cluster::start(3, 1);
+    let (old, new) = (&cluster.members()[0].server, &cluster.members()[3].server);
+    let client = client(cluster.url(), patient);
+    let job = spawn::<(String, String)>(&client, "BRPOP b 0");
+    blocks_on(old).await;
+
+    new.run("CLUSTER FAILOVER");
+    meanwhile(|| cluster.await_failover(cluster.slot("b"), 0));
+
+    let () = query(&client, "RPUSH b job").await.unwrap();
+    assert_eq!(job.await.unwrap().unwrap().1, "job");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn after_a_failover_each_write_of_a_pipeline_is_judged_by_its_own_keys() {
+    let cluster = Cluster::start(3, 1);
+    let (first, replica) = (&cluster.members()[0], &cluster.members()[3]);
+    let mut client = client(cluster.url(), patient);
+    // Both keys are the first primary's, in two slots.
+    let () = query(&client, "DEL b f").await.unwrap();
+    assert_eq!(query::<i64>(&client, "WAIT 1 0").await.unwrap(), 1);
+    first.relay.inject(Fault::Silence, "INCR");
+    let call = tokio::spawn(async move {
+        redis::pipe().incr("b", 1).incr("f", 1).exec_async(&mut client).await
+    });
+    first.relay.faults_reach(1).await;
+
+    replica.server.run("CLUSTER FAILOVER");
+    meanwhile(|| {
+        cluster.await_failover(cluster.slot("b"), 0);
+        cluster.settle();
+        cluster.move_slot(cluster.slot("f"));
+    });
+    first.relay.reset_open().await;
+
+    // The successor can't vouch for a slot that it no longer has, so that write is not sent again.
+    assert_ended(&call.await.unwrap().unwrap_err(), Outcome::Unknown, Cause::ReceiptLost);
+    assert_eq!(cluster.server_of("f").get("f"), 0);
+}
