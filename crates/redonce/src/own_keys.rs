@@ -56,8 +56,7 @@ impl<'a> OwnKeys<'a> {
     /// Takes them out of the reply to a `KEYS` or `SCAN` that does not ask for them.
     pub(crate) fn hide(self, command: &Command<'_>, reply: &mut Bytes) {
         let name = command.spec().name;
-        if !matches!(name, "keys" | "scan") || command.args().iter().any(|it| self.are_named_in(it))
-        {
+        if !lists_keys(command) || command.args().iter().any(|it| self.are_named_in(it)) {
             return;
         }
         let others = |keys: &mut Vec<Bytes>| {
@@ -71,12 +70,16 @@ impl<'a> OwnKeys<'a> {
 
     /// The same for the reply to the `EXEC` of `commands`.
     pub(crate) fn hide_in_exec(self, commands: &[Command<'_>], exec: &mut Bytes) {
-        if commands.iter().any(|command| matches!(command.spec().name, "keys" | "scan")) {
+        if commands.iter().any(lists_keys) {
             edit(exec, |replies| {
                 commands.iter().zip(replies).for_each(|(command, reply)| self.hide(command, reply))
             });
         }
     }
+}
+
+pub(crate) fn lists_keys(command: &Command<'_>) -> bool {
+    matches!(command.spec().name, "keys" | "scan")
 }
 
 /// Changes the elements of `frame`, if it is an array.

@@ -162,13 +162,22 @@ impl<'s, 'c> Sequence<'s, 'c> {
                 ran.for_each(|(_, script)| call.pool.scripts.ran_inline(script));
             }
 
+            // In their order, since one may teach what the next asks about.
+            let mut overheard = Vec::new();
+            for (command, ruling) in commands.iter().zip(&rulings) {
+                if let (true, Ruling::Answered(reply)) =
+                    (command.spec().has(Flags::OVERHEARD), ruling)
+                {
+                    overheard.push(call.overhear(command, reply.clone()).await);
+                }
+            }
+
             // From the last to the first, so that those which stay open close up in their order.
             let (first, mut next) = (self.next, self.next + rulings.len());
             for (at, ruling) in (first..next).zip(rulings).rev() {
                 match ruling {
                     Ruling::Answered(reply) if self.commands[at].spec().has(Flags::OVERHEARD) => {
-                        let reply = call.overhear(&self.commands[at], reply).await;
-                        self.answer(at, reply);
+                        self.answer(at, overheard.pop().unwrap_or(Ok(reply)))
                     }
                     Ruling::Answered(reply) => self.answer(at, Ok(reply)),
                     Ruling::Lost => {

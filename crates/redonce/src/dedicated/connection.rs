@@ -18,7 +18,7 @@ use crate::{
     clock,
     error::{CallError, Cause, Outcome, Reason},
     node::{Borrowed, Exchange},
-    own_keys::OwnKeys,
+    own_keys::{self, OwnKeys},
 };
 
 /// Spreads the callers that lost a race for the same keys.
@@ -42,6 +42,8 @@ pub(crate) struct Reservation {
     client: Client,
     watching: bool,
     in_multi: bool,
+    /// The requests that the server has queued for `EXEC`. Only those that list keys are kept whole.
+    queued: Vec<Vec<u8>>,
     /// Whether it has other state, which nothing takes back.
     changed: bool,
     /// Whether a write may have run on it.
@@ -56,6 +58,7 @@ impl Reservation {
             client: client.clone(),
             watching: false,
             in_multi: false,
+            queued: Vec::new(),
             changed: false,
             wrote: false,
         })
@@ -133,13 +136,8 @@ impl Reservation {
                     self.wrote = wrote_before;
                 }
                 self.borrowed.clean = !(self.watching || self.in_multi || self.changed);
-                let own = OwnKeys::of(&pool.env.config);
-                commands
-                    .iter()
-                    .zip(&mut replies)
-                    .for_each(|(command, reply)| own.hide(command, reply));
-                if let (true, Some(exec)) = (one_transaction, replies.last_mut()) {
-                    own.hide_in_exec(&commands[1..], exec);
+                for (command, reply) in commands.iter().zip(&mut replies) {
+                    self.hide_own_keys(command, reply);
                 }
                 Ok(replies)
             }
@@ -155,6 +153,24 @@ impl Reservation {
                     false,
                 ))
             }
+        }
+    }
+
+    fn hide_own_keys(&mut self, command: &Command<'_>, reply: &mut Bytes) {
+        let own = OwnKeys::of(self.client.config());
+        match command.spec().name {
+            _ if *reply == b"+QUEUED\r\n"[..] => {
+                let request = self.queued.push_mut(Vec::new());
+                own_keys::lists_keys(command).then(|| resp::write_command(request, command.args()));
+            }
+            "multi" if reply.starts_with(b"+") => self.queued.clear(),
+            "exec" => {
+                let queued = std::mem::take(&mut self.queued);
+                let queued: Vec<_> =
+                    queued.iter().map(|it| Command::new(resp::words(it))).collect();
+                own.hide_in_exec(&queued, reply);
+            }
+            _ => own.hide(command, reply),
         }
     }
 

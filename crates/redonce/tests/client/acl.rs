@@ -111,6 +111,21 @@ async fn the_permissions_in_the_manual_are_enough_on_a_server_and_in_a_cluster()
 }
 
 #[tokio::test]
+async fn the_permissions_that_the_release_asked_for_still_get_a_ledger() {
+    let rules = "~shop:* ~redonce:* +incr +eval +evalsha +hincrby +hset +hmget +hdel +pexpire";
+    let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
+    let relay = Relay::to(&server).await;
+    let client = redonce::Client::connect(format!("redis://shop:pw@{}", relay.addr())).await;
+    let client = client.unwrap();
+
+    for (n, line) in [(1, "INCR shop:n"), (2, "EVAL return(redis.call('incr',KEYS[1])) 1 shop:n")] {
+        relay.inject(Fault::CutReply, "shop:n");
+        assert_eq!(query::<i64>(&client, line).await.unwrap(), n);
+    }
+    assert_eq!((server.get("shop:n"), relay.faults(), client.stats().recovered), (2, 2, 2));
+}
+
+#[tokio::test]
 async fn a_transaction_runs_once_when_multi_is_forbidden_under_a_running_client() {
     let (server, _relay, mut client) = setup(patient).await;
     let mut pipe = redis::pipe();

@@ -38,6 +38,18 @@ async fn listings_leave_them_out_unless_the_pattern_names_the_prefix() {
 }
 
 #[tokio::test]
+async fn a_watch_transaction_leaves_them_out_too() {
+    let (_server, _relay, client) = setup(patient).await;
+    let transaction = client.transaction(&["mine"], |mut conn, mut pipe| async move {
+        pipe.set("mine", 1).ignore().keys("*").query_async(&mut conn).await
+    });
+
+    let (keys,): (Vec<String>,) = transaction.await.unwrap();
+
+    assert_eq!(keys, ["mine"]);
+}
+
+#[tokio::test]
 async fn a_random_key_is_never_one_of_them() {
     let (_server, _relay, client) = setup(patient).await;
     assert_eq!(query::<Option<String>>(&client, "RANDOMKEY").await.unwrap(), None);
