@@ -6,6 +6,7 @@ mod neighbour;
 mod outage;
 mod report;
 mod sale;
+mod slow;
 mod topology;
 
 use std::{process::ExitCode, time::Duration};
@@ -34,7 +35,7 @@ const KEY_TTL_SECONDS: i64 = 600;
   redonce drill --only sale,hot-key")]
 pub(crate) struct Args {
     /// A server to use in place of throwaway ones. Faults stay in the drill's own relay, and its
-    /// keys are removed afterwards. The failover scenarios are left out.
+    /// keys are removed afterwards. The slow and failover scenarios are left out.
     #[arg(long)]
     url: Option<String>,
     /// Runs only these groups of scenarios.
@@ -49,9 +50,21 @@ pub(crate) struct Args {
 enum Group {
     Sale,
     Outage,
+    Slow,
     Neighbour,
     HotKey,
     Failover,
+}
+
+impl Group {
+    /// Why it can't run on someone's server, if it can't.
+    fn harm(self) -> Option<&'static str> {
+        match self {
+            Self::Slow => Some("the slow scenarios block servers"),
+            Self::Failover => Some("the failover scenarios kill servers"),
+            _ => None,
+        }
+    }
 }
 
 /// The server under test, and the drill's own corner of it.
@@ -136,10 +149,8 @@ impl Stage {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    if args.url.is_some() && args.only.contains(&Group::Failover) {
-        bail!(
-            "the failover scenarios kill servers, so they run only on throwaway ones: leave --url out"
-        );
+    if let (Some(_), Some(harm)) = (&args.url, args.only.iter().find_map(|group| group.harm())) {
+        bail!("{harm}, so they run only on throwaway ones: leave --url out");
     }
     let throwaway = args.url.is_none().then(|| Server::builder().try_start()).transpose()?;
     let url = args.url.clone().or(throwaway.as_ref().map(Server::url)).unwrap_or_default();
@@ -166,7 +177,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn scenarios(stage: &Stage, args: &Args) -> anyhow::Result<Vec<Row>> {
     let wanted = |group: &Group| {
         (args.only.is_empty() || args.only.contains(group))
-            && (*group != Group::Failover || args.url.is_none())
+            && (group.harm().is_none() || args.url.is_none())
     };
     let groups: Vec<_> =
         <Group as clap::ValueEnum>::value_variants().iter().copied().filter(wanted).collect();
@@ -182,6 +193,7 @@ async fn scenarios(stage: &Stage, args: &Args) -> anyhow::Result<Vec<Row>> {
         progress.set_message(match group {
             Group::Sale => "a flash sale through lost replies, stalls, late requests and silence",
             Group::Outage => "an outage under 200 clients",
+            Group::Slow => "a server that is slow, and not dead",
             Group::Neighbour => "a noisy neighbour",
             Group::HotKey => "a hot key expires",
             Group::Failover => "failovers and resharding",
@@ -189,6 +201,7 @@ async fn scenarios(stage: &Stage, args: &Args) -> anyhow::Result<Vec<Row>> {
         rows.extend(match (group, topologies.take_if(|_| group == Group::Failover)) {
             (_, Some(topologies)) => topologies.run().await?,
             (Group::Outage, _) => outage::run(stage).await?,
+            (Group::Slow, _) => slow::run().await?,
             (Group::Neighbour, _) => neighbour::run(stage).await?,
             (Group::HotKey, _) => hot_key::run(stage).await?,
             _ => try_join_all(sale::SCENARIOS.map(|scenario| sale::run(stage, scenario)))

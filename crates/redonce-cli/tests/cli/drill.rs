@@ -47,6 +47,17 @@ fn the_drill_shows_duplicates_with_retries_unknowns_without_and_neither_with_red
 }
 
 #[test]
+fn a_slow_read_runs_once_with_redonce_and_again_and_again_with_retries() {
+    let json = redonce("drill --only slow --json").json();
+    let [plain, retrying, ours] = [0, 1, 2].map(|at| {
+        ["calls", "ok", "executed", "faults"].map(|key| json["results"][at][key].as_u64().unwrap())
+    });
+
+    assert_eq!((plain, ours), ([2, 0, 2, 2], [2, 2, 2, 2]), "{json:#}");
+    assert!(retrying[1] == 0 && retrying[2] > 2, "{json:#}");
+}
+
+#[test]
 fn on_a_shared_server_it_touches_only_its_own_keys_and_removes_them() {
     let server = Server::builder()
         .config("user drill on >hunter2 ~redonce:drill:* +@all -@dangerous")
@@ -65,6 +76,9 @@ fn on_a_shared_server_it_touches_only_its_own_keys_and_removes_them() {
         output.err
     );
     assert_eq!(server.query::<Vec<String>>("KEYS *"), ["theirs"]);
+
+    let output = redonce(&format!("drill --only slow --url {}", server.url()));
+    assert!(output.code == 2 && output.err.contains("leave --url out"), "{}", output.err);
 }
 
 #[test]
