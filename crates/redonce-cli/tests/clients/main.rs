@@ -1,7 +1,10 @@
 //! Other languages' real clients through the proxy, with faults behind it. Run `scripts/test-clients`.
 
+mod outage;
+mod program;
 #[path = "../cli/sidecar.rs"]
 mod sidecar;
+mod twemproxy;
 
 use std::{
     io::Write,
