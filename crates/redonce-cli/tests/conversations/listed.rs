@@ -1,0 +1,135 @@
+//! The differences that are permitted: those that docs/proxy.md lists, under the same names.
+
+use redonce_core::resp;
+
+use crate::{
+    conversation::{Command, Conversation},
+    reply::Reply,
+};
+
+/// Two replies to one command that are not the same.
+pub(crate) struct Pair<'a> {
+    pub(crate) conversation: &'a Conversation,
+    pub(crate) faults: bool,
+    pub(crate) command: &'a Command,
+    pub(crate) direct: &'a Reply,
+    pub(crate) ours: &'a Reply,
+}
+
+impl Pair<'_> {
+    fn integers(&self) -> Option<(i64, i64)> {
+        resp::integer(self.direct.bytes()).zip(resp::integer(self.ours.bytes()))
+    }
+
+    fn conversation_has(&self, start: &str) -> bool {
+        self.conversation.steps.iter().flat_map(|step| &step.commands).any(|said| said.is(start))
+    }
+}
+
+pub(crate) struct Listed {
+    pub(crate) name: &'static str,
+    covers: fn(&Pair<'_>) -> bool,
+    /// Whether the two sides are in different states after it, so that the comparison ends.
+    pub(crate) parts: bool,
+}
+
+pub(crate) const GAPS: &str = "Gaps in a subscription";
+const WORDING: &str = "Wording of errors";
+
+const LISTED: &[Listed] = &[
+    Listed {
+        name: "Key counts",
+        covers: |pair| {
+            pair.command.is("dbsize") && pair.integers().is_some_and(|(direct, ours)| ours > direct)
+        },
+        parts: false,
+    },
+    Listed {
+        name: GAPS,
+        covers: |pair| {
+            let counts_subscribers =
+                ["publish", "spublish", "pubsub"].contains(&&*pair.command.name);
+            pair.faults && counts_subscribers && pair.direct.kind() == pair.ours.kind()
+        },
+        parts: false,
+    },
+    Listed {
+        name: "Known scripts",
+        covers: |pair| {
+            let exists = pair.command.is("script exists") && pair.ours.starts_with("*");
+            let reloaded = pair.faults && pair.conversation_has("script load");
+            (pair.conversation_has("script flush")
+                || pair.conversation_has("eval @source")
+                || reloaded)
+                && (pair.direct.starts_with("-NOSCRIPT") || exists)
+        },
+        parts: true,
+    },
+    Listed {
+        name: "Replies from inside a batch",
+        covers: |pair| {
+            ["xinfo", "xpending"].contains(&&*pair.command.name)
+                && pair.conversation_has("multi")
+                && pair.direct.kind() == pair.ours.kind()
+        },
+        parts: false,
+    },
+    // Its `EXEC` is still compared, and must fail as the server's does.
+    Listed {
+        name: "Errors inside MULTI",
+        covers: |pair| {
+            let late = ["-NOPERM", "-ERR unknown", "-ERR Unknown", "-ERR wrong number"];
+            pair.ours.starts_with("+QUEUED") && late.iter().any(|it| pair.direct.starts_with(it))
+        },
+        parts: false,
+    },
+    Listed {
+        name: "Refused commands",
+        covers: |pair| {
+            pair.ours.starts_with("-NOTEXECUTED refused") && pair.ours.says("inside MULTI")
+        },
+        parts: true,
+    },
+    Listed {
+        name: WORDING,
+        covers: |pair| {
+            let both = |is: fn(&Reply) -> bool| is(pair.direct) && is(pair.ours);
+            let before_auth = pair.direct.says("NOAUTH") || pair.ours.says("NOAUTH");
+            both(|reply| reply.starts_with("-") && !reply.says("Protocol error"))
+                && (before_auth || both(|reply| reply.says("allowed in this context")))
+        },
+        parts: false,
+    },
+    // Before a login, a server also hangs up on a long command.
+    Listed {
+        name: WORDING,
+        covers: |pair| pair.direct.says("unauthenticated") && pair.ours.starts_with("-"),
+        parts: true,
+    },
+    // Old servers keep the part of a `HELLO` that stands before its mistake.
+    Listed {
+        name: "A failed HELLO",
+        covers: |pair| {
+            let has_parts = pair.command.has("auth") || pair.command.has("setname");
+            pair.command.is("hello")
+                && has_parts
+                && pair.direct.starts_with("-")
+                && pair.ours.starts_with("-")
+        },
+        parts: true,
+    },
+];
+
+pub(crate) fn find(pair: &Pair<'_>) -> Option<&'static Listed> {
+    LISTED.iter().filter(|listed| (listed.covers)(pair)).max_by_key(|listed| listed.parts)
+}
+
+#[test]
+fn the_manual_prints_each_permitted_difference() {
+    let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/proxy.md");
+    let page = std::fs::read_to_string(page).unwrap();
+    let (_, section) = page.split_once("\n## Where it differs from a server\n").unwrap();
+    for Listed { name, .. } in LISTED {
+        assert!(section.contains(&format!("\n- **{name}.**")), "{name}");
+    }
+}
