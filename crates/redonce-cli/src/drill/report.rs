@@ -23,9 +23,6 @@ pub(super) struct Row {
     /// Acknowledged writes that a failover took with it, which no client can prevent.
     lost: usize,
     pub(super) faults: usize,
-    /// Whether the calls are reads, whose repeats are a waste and break no promise.
-    #[serde(skip)]
-    reads: bool,
     /// What else the scenario measures.
     #[serde(flatten)]
     pub(super) measures: serde_json::Map<String, serde_json::Value>,
@@ -60,7 +57,6 @@ impl Row {
 
     /// Counts a read that ran `runs` times.
     pub(super) fn count_read(&mut self, told: Result<(), Outcome>, runs: usize) {
-        self.reads = true;
         self.count(told, runs);
         // A read changes nothing, so "not executed" is true of it even if it ran.
         self.untrue = 0;
@@ -70,9 +66,8 @@ impl Row {
         self.measures.insert(name.into(), value.into());
     }
 
-    /// Whether it counts towards the verdict.
     fn is_ours(&self) -> bool {
-        self.client == Kind::Redonce.name() && !self.reads
+        self.client == Kind::Redonce.name()
     }
 }
 

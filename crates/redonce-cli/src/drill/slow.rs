@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use redis::{Cmd, InfoDict};
 use redonce::Outcome;
 use redonce_testkit::Server;
@@ -21,15 +20,14 @@ const MEMBERS: usize = 2000;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) async fn run() -> anyhow::Result<Vec<Row>> {
-    // A server for each client, since a slow read holds up everyone on it.
-    let mut stages = Vec::new();
+    // A throwaway server, and one client at a time, since a slow read holds up everyone.
+    let server = Server::builder().try_start()?;
+    let stage = Stage::new(&server.url()).await?;
+    let (read, mut rows) = (slow_read(&stage).await?, Vec::new());
     for kind in Kind::ALL {
-        let server = Server::builder().try_start()?;
-        let stage = Stage::new(&server.url()).await?;
-        let read = slow_read(&stage).await?;
-        stages.push((kind, stage, read, server));
+        rows.push(endure(kind, &stage, &read).await?);
     }
-    try_join_all(stages.iter().map(|(kind, stage, read, _)| endure(*kind, stage, read))).await
+    Ok(rows)
 }
 
 /// The union of a set with itself, so many times over that it takes about [`READ_TIME`] here.

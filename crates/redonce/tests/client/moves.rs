@@ -96,5 +96,5 @@ async fn after_a_failover_each_write_of_a_pipeline_is_judged_by_its_own_keys() {
 
     // The successor can't vouch for a slot that it no longer has, so that write is not sent again.
     assert_ended(&call.await.unwrap().unwrap_err(), Outcome::Unknown, Cause::ReceiptLost);
-    assert_eq!(cluster.server_of("f").get("f"), 0);
+    assert_eq!(["b", "f"].map(|key| cluster.server_of(key).get(key)), [1, 0]);
 }
