@@ -1,6 +1,6 @@
 //! Decides how a call's commands travel, from what they are and what their node allows.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use crate::{
     command::{Class, Command, Flags},
@@ -30,19 +30,19 @@ pub trait Scripts: Sync {
     fn find(&self, command: &Command<'_>) -> Option<Arc<Script>>;
 }
 
-/// How commands travel.
+/// How commands travel. It fits two registers, since every call has one.
 #[derive(Clone, Debug)]
 pub enum Way {
     /// As they are, and again if need be.
     Read,
     /// As they are, at most once.
     Bare,
-    /// One command, on a dedicated connection, which the server may hold for this long.
-    Wait(Duration),
+    /// One command, on a dedicated connection, which the server may hold.
+    Wait,
     /// One write in a batch, with no group around it.
     Ungrouped,
     /// As a group in a batch.
-    Group(Group),
+    Group(Box<Group>),
 }
 
 impl Way {
@@ -101,8 +101,8 @@ fn is_ungrouped(command: &Command<'_>, allowed: &Allowed<'_>) -> bool {
 /// The same where the first `reads` commands are followed by one that writes or waits.
 fn next_of_mixed(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) -> (usize, Way) {
     let unblocked = commands.iter().take_while(|command| command.blocks_for().is_none());
-    if let Some(time) = commands[0].blocks_for() {
-        return (1, Way::Wait(time));
+    if commands[0].blocks_for().is_some() {
+        return (1, Way::Wait);
     } else if !allowed.ledger {
         let count = unblocked.count();
         return (count, Way::bare(&commands[..count]));
@@ -127,7 +127,7 @@ fn next_of_mixed(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) 
     }
     match &commands[..count] {
         [write] if is_ungrouped(write, allowed) => (1, Way::Ungrouped),
-        _ if count > reads => (count, Way::Group(group)),
+        _ if count > reads => (count, Way::Group(group.into())),
         _ if reads > 0 => (reads, Way::Read),
         _ => {
             let unfit =

@@ -65,8 +65,8 @@ fn a_pipeline_goes_in_as_few_steps_as_its_kinds_allow() {
         ("GET a; INFO; INCR a", "2 Read, 1 Ungrouped"),
         ("INCR a; RANDOMKEY; XINFO GROUPS x", "1 Ungrouped, 2 Read"),
         ("GET a; FCALL f 0; FLUSHALL; GET a", "1 Read, 2 Bare, 1 Read"),
-        ("INCR a; BLPOP a 2; BLPOP b 0.5", "1 Ungrouped, 1 Wait(2s), 1 Wait(500ms)"),
-        ("GET a; XREAD BLOCK 9 STREAMS s $", "1 Read, 1 Wait(9ms)"),
+        ("INCR a; BLPOP a 2; BLPOP b 0.5", "1 Ungrouped, 1 Wait, 1 Wait"),
+        ("GET a; XREAD BLOCK 9 STREAMS s $", "1 Read, 1 Wait"),
         ("SORT a", "1 Read"),
         ("SORT a STORE b", "1 Ungrouped"),
         ("JSON.SET a $ 1", "1 Group"),
@@ -85,8 +85,8 @@ fn a_pipeline_goes_in_as_few_steps_as_its_kinds_allow() {
 #[test]
 fn what_a_node_allows_changes_the_plan() {
     for (allowed, text, expected) in [
-        (Allowed { ledger: false, ..PROTECTED }, "GET a; INCR a; BLPOP a 1", "2 Bare, 1 Wait(1s)"),
-        (Allowed { ledger: false, ..PROTECTED }, "GET a; BLPOP a 1", "1 Read, 1 Wait(1s)"),
+        (Allowed { ledger: false, ..PROTECTED }, "GET a; INCR a; BLPOP a 1", "2 Bare, 1 Wait"),
+        (Allowed { ledger: false, ..PROTECTED }, "GET a; BLPOP a 1", "1 Read, 1 Wait"),
         (Allowed { resp3: true, ..PROTECTED }, "ZINCRBY z 1 m", "1 Group"),
         (PROTECTED, "INCR a; DBSIZE", "2 Group"),
         (Allowed { clustered: true, ..PROTECTED }, "INCR a; DBSIZE", "1 Ungrouped, 1 Read"),

@@ -125,6 +125,7 @@ impl<C, R: From<Symptom>> Slot<C, R> {
         }
     }
 
+    #[inline(always)]
     fn end(&mut self, ending: Result<Bytes, Fate<R>>, ended: &mut Vec<C>) {
         let ending = ending.map_err(|fate| Box::new(Unanswered { fate, met: self.met.take() }));
         (self.stage, self.ending) = (Stage::Over, Some(ending));
@@ -189,6 +190,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         self.slots.len() as u32 - 1
     }
 
+    #[inline(always)]
     pub(super) fn collect(&mut self, ticket: Ticket, caller: &C) -> Option<Ending<R>> {
         match self.waiting(ticket) {
             Some(slot) => slot.caller = Some(caller.clone()),
@@ -197,6 +199,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         None
     }
 
+    #[inline(always)]
     pub(super) fn release(&mut self, ticket: Ticket) -> Option<Ending<R>> {
         let slot = &mut self.slots[ticket.index as usize];
         debug_assert_eq!(slot.generation, ticket.generation, "a ticket is spent only once");
@@ -216,6 +219,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
     }
 
     /// Ends an attempt, and says whether it was still waiting. The first ending wins.
+    #[inline(always)]
     pub(super) fn end(&mut self, ticket: Ticket, ending: Result<Bytes, Fate<R>>) -> bool {
         let slot = &mut self.slots[ticket.index as usize];
         slot.waits_for(ticket).then(|| slot.end(ending, &mut self.ended)).is_some()
@@ -244,6 +248,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
     }
 
     /// The next attempt to send.
+    #[inline(always)]
     pub(super) fn front(&mut self) -> Option<(Ticket, &mut Slot<C, R>)> {
         loop {
             let ticket = *self.queue.front()?;

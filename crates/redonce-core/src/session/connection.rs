@@ -226,6 +226,7 @@ impl Connection {
 // Sending. Each of these appends to the `out` of one `poll_transmit`.
 impl Connection {
     /// Notes the request that stands in `out` from `start` on.
+    #[inline(always)]
     fn launch(&mut self, cargo: Cargo, replies: usize, out: &[u8], start: usize, now: Instant) {
         let ends_at = self.transmitted + out.len() as u64;
         // The server runs a command only when it has all of it.

@@ -25,7 +25,11 @@ impl ConnectionLike for Client {
         if cmd.in_scan_mode() {
             return Box::pin(async move { self.req_packed_command(&plain(cmd)).await });
         }
-        Box::pin(async move { value(&self.call().command(&command(cmd)).await?) })
+        // With the box made first, the future is built in it and not copied there.
+        let place = Box::new_uninit();
+        let call = async move { value(&self.call().command(&command(cmd)).await?) };
+        let call = Box::write(place, call);
+        Box::into_pin(call)
     }
 
     fn req_packed_commands<'a>(

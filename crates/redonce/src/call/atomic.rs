@@ -170,7 +170,7 @@ impl Atomic<'_> {
         let extras = Extras { closed_by: &[b"DISCARD", b"EXEC"], ..Extras::default() };
         let request =
             Request { extras: Some(&extras), ..Request::new(commands, &Way::Read, target) };
-        let replies = call.send(&target.node, request).await.inspect_err(|unanswered| {
+        let replies = call.send(&target.node, &request).await.inspect_err(|unanswered| {
             let unsent = matches!(&unanswered.fate, Fate::NotRun(reason, price) if *price == Price::Backoff
                 || matches!(reason.cause, Cause::BreakerOpen | Cause::QueueFull | Cause::PoolTimeout));
             if is_real && !unsent {
@@ -226,7 +226,7 @@ impl Atomic<'_> {
             Request { extras: Some(&extras), ..Request::new(self.commands, &way, target) };
         let replies = match call.may_use_replica(&request) {
             true => call.read_from_replica(&target.node, request).await?,
-            false => call.send(&target.node, request).await?,
+            false => call.send(&target.node, &request).await?,
         };
         self.commit_bare(Frames(replies).collect(), target)
     }
@@ -254,10 +254,10 @@ impl Atomic<'_> {
             group.mode = Mode::Rehearsed;
         }
 
-        let (inline, way) = (group.inline.clone(), Way::Group(group));
+        let (inline, way) = (group.inline.clone(), Way::Group(group.into()));
         let extras = Extras { closed_by: &[], record: record.as_ref(), local_keys: &local_keys };
         let request = Request { extras: Some(&extras), ..Request::new(commands, &way, target) };
-        let frame = call.send(&target.node, request).await?;
+        let frame = call.send(&target.node, &request).await?;
         match judge::group(commands, &frame, env.connector.resp3) {
             Ok(replies) => self.committed = Some(Committed::Replies(replies)),
             Err(Fate::Refused(refusal)) if refusal.error == REUSED => {

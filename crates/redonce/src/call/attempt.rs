@@ -58,7 +58,8 @@ impl<'a> Request<'a> {
                 ledger::write_ungrouped(out, command);
                 1
             }
-            (Way::Group(plan::Group { program, inline, mode }), commands) => {
+            (Way::Group(group), commands) => {
+                let plan::Group { program, inline, mode } = &**group;
                 let connector = &node.site.env.connector;
                 let group = ledger::Group {
                     commands,
@@ -114,7 +115,11 @@ impl<'a> Call<'a> {
     }
 
     /// An attempt on the node's shared connection.
-    pub(super) async fn send(&mut self, node: &Node, it: Request<'_>) -> Result<Bytes, Unanswered> {
+    pub(super) async fn send(
+        &mut self,
+        node: &Node,
+        it: &Request<'_>,
+    ) -> Result<Bytes, Unanswered> {
         let permits = match it.commands.iter().map(Command::size).sum() {
             size if size < node.bytes_per_permit => 1,
             MAX_REQUEST.. => return Err(not_sent(Reason::refused("the request is 2 GiB or more"))),
@@ -131,7 +136,7 @@ impl<'a> Call<'a> {
             node.site.breaker.admit_at(self.latest).ok_or_else(|| not_sent(Cause::BreakerOpen))?;
 
         let waker = own_waker().await;
-        let attempt = node.link.submit(self.terms(node, &it), waker, |out| it.encode(out, node))?;
+        let attempt = node.link.submit(self.terms(node, it), waker, |out| it.encode(out, node))?;
         let (ending, now) = attempt.await;
         self.latest = now;
         // Failures are reported by the link, once for each connection.
@@ -141,10 +146,11 @@ impl<'a> Call<'a> {
         ending
     }
 
+    #[inline(always)]
     fn terms(&self, node: &Node, request: &Request<'_>) -> Terms {
         let kind = match request.way {
             Way::Read => Kind::Read,
-            Way::Bare | Way::Wait(_) => Kind::Bare,
+            Way::Bare | Way::Wait => Kind::Bare,
             Way::Ungrouped | Way::Group(_) => Kind::Protected,
         };
         let empties =
@@ -200,13 +206,13 @@ impl<'a> Call<'a> {
             let (pool, mut twin) = (self.pool, self.fork());
             let slot = pool.router.slot_of(&request.commands[..1]).unwrap_or(None);
             let Some(replica) = pool.router.replica(slot) else {
-                return self.send(primary, request).await;
+                return self.send(primary, &request).await;
             };
             // The primary is a better use of the time than waiting for a busy replica.
             let hasty = Options { max_retries: 0, ..self.options.clone() };
             let mut part = Call { options: &hasty, ..self.fork() };
             let mut from_replica = pin!(async {
-                let frames = part.send(&replica, request).await.ok()?;
+                let frames = part.send(&replica, &request).await.ok()?;
                 let unserved = |frame: Bytes| judge::passing_error(&frame, true).is_some();
                 (!resp::Frames(frames.clone()).any(unserved)).then_some(frames)
             });
@@ -218,7 +224,7 @@ impl<'a> Call<'a> {
                     None => {
                         pool.env.observer.retries.add(1);
                         let result =
-                            match select(from_replica, pin!(twin.send(primary, request))).await {
+                            match select(from_replica, pin!(twin.send(primary, &request))).await {
                                 Either::Left((Some(frames), _))
                                 | Either::Right((Ok(frames), _)) => Ok(frames),
                                 Either::Left((None, primary)) => primary.await,
@@ -233,7 +239,7 @@ impl<'a> Call<'a> {
             self.latest = clock::now();
             match answer {
                 Some(frames) => Ok(frames),
-                None => self.send(primary, request).await,
+                None => self.send(primary, &request).await,
             }
         })
     }
@@ -243,10 +249,10 @@ impl<'a> Call<'a> {
         &'f mut self,
         target: &'f Target<'f>,
         command: &'f Command<'f>,
-        blocks: Duration,
     ) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
         Box::pin(async move {
             let (node, marks) = (&target.node, command.spec().has(Flags::WAITS));
+            let blocks = command.blocks_for().unwrap_or_default();
             let mut borrowed = node.borrow(self.deadline).await?;
             let mut request = Vec::new();
             if marks {

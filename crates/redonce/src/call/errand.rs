@@ -128,7 +128,7 @@ impl Call<'_> {
 
     async fn ask(&mut self, target: &Target<'_>, words: &[&[u8]]) -> Result<Bytes, Unanswered> {
         let command = [Command::new(words.iter().copied())];
-        let reply = self.send(&target.node, Request::new(&command, &Way::Read, target)).await?;
+        let reply = self.send(&target.node, &Request::new(&command, &Way::Read, target)).await?;
         match judge::passing_error(&reply, target.node.site.routed) {
             Some(error) => Err(Fate::Deferred(error).into()),
             None => Ok(reply),

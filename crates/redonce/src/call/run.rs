@@ -69,9 +69,9 @@ impl<'a> Call<'a> {
     /// Makes attempts until `work` is done, or the call must end.
     pub(super) async fn run(&mut self, work: &mut impl Work) -> Ended<()> {
         while let Some(destination) = work.destination(&self.pool.router) {
-            let target = match self.known_target(destination) {
-                Some(target) => target,
-                None => self.target(destination).await?,
+            let Some(target) = self.known_target(destination) else {
+                self.await_map(destination).await?;
+                continue;
             };
             self.attempts += 1;
             if let Err(unanswered) = work.attempt(self, &target).await {
@@ -81,6 +81,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn known_target(&mut self, destination: Destination<'_>) -> Option<Target<'a>> {
         let ask = self.past.as_mut().and_then(|past| past.ask.take());
         let asking = ask.is_some();
@@ -93,20 +94,16 @@ impl<'a> Call<'a> {
     }
 
     /// Waits for a slot map that names the node.
-    pub(super) fn target<'f>(
-        &'f mut self,
-        to: Destination<'f>,
-    ) -> BoxFuture<'f, Ended<Target<'a>>> {
+    pub(super) fn await_map<'f>(&'f mut self, to: Destination<'_>) -> BoxFuture<'f, Ended<()>> {
+        let slot = if let Destination::Slot(slot) = to { slot } else { None };
         Box::pin(async move {
             let router = &self.pool.router;
-            let slot = if let Destination::Slot(slot) = to { slot } else { None };
             loop {
-                if let Some(target) = self.known_target(to) {
-                    self.latest = clock::now();
-                    return Ok(target);
-                }
                 let fate = match clock::until(self.deadline, router.primary(slot)).await {
-                    Some(Ok(_)) => continue,
+                    Some(Ok(_)) => {
+                        self.latest = clock::now();
+                        return Ok(());
+                    }
                     Some(Err(reason)) => Fate::NotRun(reason, Price::Backoff),
                     None => Fate::NotRun(Cause::Deadline.into(), Price::Never),
                 };

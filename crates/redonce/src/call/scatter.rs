@@ -31,7 +31,7 @@ impl Call<'_> {
     ) {
         // Some may have passed while the server was not yet known to be a cluster's.
         let ready = match commands.iter().try_for_each(|command| check(self.pool, command)) {
-            Ok(()) => self.target(Destination::Slot(None)).await,
+            Ok(()) => self.await_map(Destination::Slot(None)).await,
             Err(reason) => Err(self.fail(reason)),
         };
         let mut stopped = ready.err();

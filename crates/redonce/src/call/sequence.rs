@@ -72,8 +72,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
     }
 
     /// Gives the open commands the error that ended the call, each with what is true of it.
-    pub(super) fn finish(mut self, result: Result<(), Box<CallError>>) {
-        let Err(error) = result else { return };
+    pub(super) fn fail(&mut self, error: Box<CallError>) {
         for at in self.next..self.commands.len() {
             // Until a successor has taken a write, nothing shows that it still owns the keys.
             let in_doubt =
@@ -83,6 +82,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
         }
     }
 
+    #[inline(always)]
     fn answer(&mut self, at: usize, answer: Answer) {
         let place = self.marks.as_ref().map_or(at, |marks| marks.places[at]);
         debug_assert!(self.answers[place].is_none(), "what ran is never sent again");
@@ -101,6 +101,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
     }
 
     /// How many of the open commands the next attempt takes, and how.
+    #[inline(always)]
     fn plan(&mut self, call: &Call<'_>, target: &Target<'_>) -> (usize, Way) {
         let (open, node) = (&self.commands[self.next..], &**target.node);
         let most = if self.refused || target.asking { 1 } else { open.len().min(HORIZON) };
@@ -207,14 +208,17 @@ impl<'s, 'c> Sequence<'s, 'c> {
 }
 
 impl Work for Sequence<'_, '_> {
+    #[inline(always)]
     fn destination(&self, router: &Router) -> Option<Destination<'_>> {
         let command = self.commands.get(self.next)?;
         if let Some(node) = self.only {
             return Some(Destination::Node(node));
+        } else if !router.is_cluster() {
+            return Some(Destination::Slot(None));
         }
         // Commands that need splitting are left whole, unless some have run.
         let slot = router.slot_of(std::slice::from_ref(command));
-        let splits = slot.is_err() || router.is_cluster() != self.by_slot;
+        let splits = slot.is_err() || !self.by_slot;
         (!splits || self.next > 0).then(|| Destination::Slot(slot.unwrap_or(None)))
     }
 
@@ -232,11 +236,11 @@ impl Work for Sequence<'_, '_> {
         self.sent = count;
         let request = Request::new(&self.commands[self.next..][..count], &way, target);
         let replies = match way {
-            Way::Wait(time) => call.wait(target, &request.commands[0], time).await?,
+            Way::Wait => call.wait(target, &request.commands[0]).await?,
             _ if call.may_use_replica(&request) => {
                 call.read_from_replica(&target.node, request).await?
             }
-            _ => call.send(&target.node, request).await?,
+            _ => call.send(&target.node, &request).await?,
         };
         let spec = request.commands[0].spec();
         let is_answer = match way {
@@ -282,8 +286,7 @@ impl Call<'_> {
         only: Option<&Arc<Node>>,
     ) {
         let mut sequence = Sequence { only, ..Sequence::new(self, commands, answers) };
-        let result = self.run(&mut sequence).await;
-        sequence.finish(result);
+        self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(error));
     }
 
     /// The "not here" or "not now" in a bare command's reply. A script can return any error after
