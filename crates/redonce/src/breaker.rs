@@ -112,7 +112,6 @@ pub struct Pass<'a> {
 
 impl Pass<'_> {
     /// Reports that the other side answered.
-    #[inline]
     pub fn success(mut self) {
         self.succeed();
     }
@@ -137,7 +136,6 @@ impl Pass<'_> {
 }
 
 impl Drop for Pass<'_> {
-    #[inline]
     fn drop(&mut self) {
         if self.admission.is_probe() {
             self.breaker.update(|circuit| circuit.abandon(self.admission));

@@ -189,7 +189,6 @@ impl Client {
             .all(|in_time| in_time)
     }
 
-    #[inline]
     pub(crate) fn call(&self) -> Call<'_> {
         Call::new(&self.pool, &self.options)
     }

@@ -4,13 +4,11 @@ use std::time::{Duration, Instant};
 
 use crate::config::LONGEST;
 
-#[inline]
 pub(crate) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
 /// `start + time`, where `Duration::MAX` stands for never.
-#[inline]
 pub(crate) fn after(start: Instant, time: Duration) -> Instant {
     start + time.min(LONGEST)
 }

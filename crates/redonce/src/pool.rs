@@ -44,7 +44,6 @@ pub(crate) struct Pool {
 pub(crate) struct Running<'a>(&'a Pool);
 
 impl Drop for Running<'_> {
-    #[inline]
     fn drop(&mut self) {
         self.0.ended.fetch_add(1, SeqCst);
         self.0.env.observer.in_flight.decrement(1);
@@ -74,7 +73,6 @@ impl Pool {
     }
 
     /// Admits a call, unless the pool is closed.
-    #[inline]
     pub(crate) fn start_call(&self) -> Option<Running<'_>> {
         self.started.fetch_add(1, SeqCst);
         self.env.observer.in_flight.increment(1);

@@ -40,19 +40,16 @@ impl<'a> Command<'a> {
     }
 
     /// Its words, the name first.
-    #[inline]
     pub fn args(&self) -> &[&'a [u8]] {
         &self.args
     }
 
     /// Its row in the table.
-    #[inline]
     pub fn spec(&self) -> &'static Spec {
         self.spec
     }
 
     /// About how many bytes it takes on the wire.
-    #[inline]
     pub fn size(&self) -> usize {
         self.args.iter().map(|arg| arg.len() + 8).sum()
     }
@@ -67,7 +64,6 @@ impl<'a> Command<'a> {
     }
 
     /// Whether it may change anything.
-    #[inline]
     pub fn is_write(&self) -> bool {
         self.class() != Class::Read
     }
@@ -116,7 +112,6 @@ impl<'a> Command<'a> {
     }
 
     /// How long the server may hold it. `Duration::MAX` is for ever.
-    #[inline]
     pub fn blocks_for(&self) -> Option<Duration> {
         if self.spec.has(MAY_BLOCK) { self.blocking_argument() } else { None }
     }

@@ -118,7 +118,6 @@ pub(super) static UNLISTED: Spec = Spec {
 
 impl Spec {
     /// Whether it has any of `flags`.
-    #[inline]
     pub fn has(&self, flags: Flags) -> bool {
         self.flags.0 & flags.0 != 0
     }
@@ -212,13 +211,11 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
 const START: usize = 7;
 
 /// A name's length and its first bytes in lower case, as one number.
-#[inline]
 fn start(name: &[u8]) -> u64 {
     let add = |start: u64, byte: &u8| start << 8 | u64::from(byte.to_ascii_lowercase());
     name[..name.len().min(START)].iter().fold(name.len().min(255) as u64, add)
 }
 
-#[inline]
 fn bucket(start: u64) -> usize {
     (start.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKETS.ilog2())) as usize
 }

@@ -38,7 +38,6 @@ fn gather<T>(first: [T; 5], next: T, rest: impl Iterator<Item = T>) -> Box<[T]> 
 impl<'a> Deref for Words<'a> {
     type Target = [&'a [u8]];
 
-    #[inline]
     fn deref(&self) -> &Self::Target {
         self.first.get(..self.count).unwrap_or(&self.all)
     }

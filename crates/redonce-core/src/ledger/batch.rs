@@ -35,7 +35,6 @@ pub(super) struct Item<'o, 'w> {
 }
 
 impl<'o, 'w> Item<'o, 'w> {
-    #[inline]
     pub(super) fn new(out: &'o mut Vec<u8>) -> Self {
         let start = out.len();
         out.extend_from_slice(&[0; COUNTS]);
@@ -43,14 +42,12 @@ impl<'o, 'w> Item<'o, 'w> {
     }
 
     /// Starts a run. `name` is in the command table, and so is short.
-    #[inline]
     pub(super) fn run(&mut self, commands: u32, shape: u32, name: &[u8]) {
         let [a, b, c, d] = (commands * ONE_COMMAND + shape).to_be_bytes();
         self.out.extend_from_slice(&[HEAD, a, b, c, d]);
         string(self.out, name);
     }
 
-    #[inline]
     pub(super) fn word(&mut self, word: &'w [u8]) {
         if word.len() < LARGE {
             return string(self.out, word);
@@ -124,7 +121,6 @@ impl Batch {
     }
 
     /// Adds only the arguments of an ungrouped command that is like the one before it.
-    #[inline]
     fn join_run(&mut self, packed: &[u8]) -> Option<()> {
         let (run, run_name) = self.packed[self.run? + 1..].split_first_chunk_mut()?;
         let (head, words) = packed.strip_prefix(&[HEAD])?.split_first_chunk()?;

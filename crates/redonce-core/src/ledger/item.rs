@@ -28,7 +28,6 @@ pub enum Mode {
 }
 
 /// Whether a command that fits Lua can travel without a group around it.
-#[inline]
 pub fn needs_no_group(command: &Command<'_>, resp3: bool) -> bool {
     let spec = command.spec();
     spec.class != Class::Script && !spec.has(Flags::UNLISTED) && !(resp3 && spec.has(Flags::TYPED))

@@ -26,7 +26,6 @@ pub enum Reply {
 
 impl Reply {
     /// Whether `frame` is the exact reply as it stands.
-    #[inline]
     pub fn is_exact(spec: &Spec, frame: &[u8]) -> bool {
         !frame.starts_with(NOTE) && !spec.has(RESHAPED.or(NIL_ARRAYS))
     }

@@ -144,7 +144,6 @@ pub fn integer(frame: &[u8]) -> Option<i64> {
 }
 
 /// The bytes of a bulk or simple string.
-#[inline]
 pub fn blob(frame: &[u8]) -> Option<&[u8]> {
     let header = header(frame)?;
     match header.kind {
@@ -155,7 +154,6 @@ pub fn blob(frame: &[u8]) -> Option<&[u8]> {
 }
 
 /// The text of an error frame, with its code.
-#[inline]
 pub fn error_text(frame: &[u8]) -> Option<&[u8]> {
     match frame.first()? {
         b'-' => Some(header(frame)?.text),
@@ -183,7 +181,6 @@ pub fn field(fields: &Bytes, name: &str) -> Option<Bytes> {
 }
 
 /// The words of a request: an array of bulk strings.
-#[inline]
 pub fn words(request: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = header(request).map_or(&[][..], |header| header.rest);
     std::iter::from_fn(move || {

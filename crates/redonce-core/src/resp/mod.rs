@@ -26,7 +26,6 @@ pub fn write_header(out: &mut Vec<u8>, kind: u8, length: usize) {
 }
 
 /// Appends a bulk string.
-#[inline]
 pub fn write_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
     out.reserve(bytes.len() + 16);
     write_header(out, b'$', bytes.len());
@@ -35,7 +34,6 @@ pub fn write_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 /// Appends a request.
-#[inline]
 pub fn write_command(out: &mut Vec<u8>, args: &[&[u8]]) {
     let Ok(count @ ..10) = u8::try_from(args.len()) else {
         write_header(out, b'*', args.len());

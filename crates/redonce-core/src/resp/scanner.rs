@@ -65,14 +65,12 @@ impl Scanner {
     }
 
     /// Takes the first frame off `input`, once all of it is there.
-    #[inline]
     pub fn take(&mut self, input: &mut BytesMut) -> Result<Option<Bytes>, ProtocolError> {
         Ok(self.scan(input)?.map(|end| input.split_to(end).freeze()))
     }
 
     /// The length of the frame at the start of `input`, once all of it is there. Until then,
     /// each call must pass the same bytes, with or without more behind them.
-    #[inline]
     pub fn scan(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
         self.scan_short(input).map_or_else(|| self.resume(input), |end| Ok(Some(end)))
     }
@@ -118,12 +116,10 @@ impl Scanner {
     }
 
     /// The input from the current element on, unless the search for its line's end has begun.
-    #[inline]
     fn untouched<'a>(&self, input: &'a [u8]) -> Option<&'a [u8]> {
         input.get(self.at..).filter(|_| self.searched <= self.at)
     }
 
-    #[inline]
     fn step(&mut self, length: usize) -> Result<(), ProtocolError> {
         self.at += length;
         self.searched = self.at;
@@ -131,7 +127,6 @@ impl Scanner {
     }
 
     /// Steps over the current line, and gives what stands between its type byte and its CRLF.
-    #[inline]
     fn line<'a>(&mut self, input: &'a [u8]) -> Result<Option<&'a [u8]>, ProtocolError> {
         let from = self.searched.max(self.at + 1);
         let found = super::frame::line_feed(&input[from..]);
@@ -146,7 +141,6 @@ impl Scanner {
     }
 
     /// Takes in the length in an element's first line, and says whether more of the element follows.
-    #[inline]
     fn begin(&mut self, shape: Shape, length: usize) -> Result<bool, ProtocolError> {
         if shape == Shape::Blob {
             let end = self.at.saturating_add(length).saturating_add(2);
@@ -168,7 +162,6 @@ impl Scanner {
     }
 
     /// Counts a finished element, and says whether it finished the frame.
-    #[inline]
     fn element_ended(&mut self) -> bool {
         while let Some(left) = self.open.last_mut() {
             *left -= 1;
@@ -180,7 +173,6 @@ impl Scanner {
         true
     }
 
-    #[inline]
     fn fits(&self, end: usize) -> Result<(), ProtocolError> {
         if end > self.limits.size {
             return Err(ProtocolError::TooLarge(self.limits.size));

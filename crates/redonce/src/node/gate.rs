@@ -29,7 +29,6 @@ pub(crate) struct Gate {
 pub(crate) struct Permit<'a>(&'a Gate, u32);
 
 impl Drop for Permit<'_> {
-    #[inline]
     fn drop(&mut self) {
         self.0.leave(self.1);
     }
@@ -42,7 +41,6 @@ impl Gate {
     }
 
     /// It does not pass those who wait. More permits than there are take them all.
-    #[inline]
     pub(crate) fn try_enter(&self, permits: u32) -> Option<Permit<'_>> {
         if self.waiting.load(SeqCst) > 0 {
             return None;
@@ -88,7 +86,6 @@ impl Gate {
     }
 
     /// Returns permits. Call it for one that was forgotten so that it could outlive its borrow.
-    #[inline]
     pub(crate) fn leave(&self, permits: u32) {
         self.free.fetch_add(permits, SeqCst);
         if self.waiting.load(SeqCst) > 0 {

@@ -36,7 +36,6 @@ impl Latency {
     }
 
     /// Returns whether latency is high, when that has just changed.
-    #[inline]
     pub(super) fn record(&mut self, took: Duration, now: Instant) -> Option<bool> {
         self.micros.saturating_record(took.as_secs() * 1_000_000 + u64::from(took.subsec_micros()));
         self.calls += 1;

@@ -92,7 +92,6 @@ impl Cluster {
         })
     }
 
-    #[inline]
     pub(super) fn with_shard<T>(&self, slot: u16, look: impl FnOnce(&Shard) -> T) -> Option<T> {
         self.map.read().shard(slot).map(look)
     }

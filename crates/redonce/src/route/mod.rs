@@ -50,7 +50,6 @@ impl Router {
         Self { home, sentinel, cluster }
     }
 
-    #[inline]
     pub(crate) fn is_cluster(&self) -> bool {
         self.cluster.get().is_some()
     }
@@ -131,13 +130,11 @@ impl Router {
     }
 
     /// The slot of a key, where slots matter.
-    #[inline]
     pub(crate) fn slot_of_key(&self, key: &[u8]) -> Option<u16> {
         self.is_cluster().then(|| slot(key))
     }
 
     /// The one slot of all the keys of `commands`, where slots matter and there are keys.
-    #[inline]
     pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Result<Option<u16>, Reason> {
         if !self.is_cluster() {
             return Ok(None);

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 pub(crate) const SLOTS: usize = 16_384;
 
 /// The slot of `key`: that of its hash tag, if it has one that is not empty.
-#[inline]
 pub(crate) fn slot(key: &[u8]) -> u16 {
     let tag = key.iter().position(|&byte| byte == b'{').and_then(|open| {
         let inside = &key[open + 1..];
