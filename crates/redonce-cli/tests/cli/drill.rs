@@ -54,7 +54,7 @@ fn a_slow_read_runs_once_with_redonce_and_again_and_again_with_retries() {
     });
 
     // How long a read takes depends on the machine's load, so not each need pass the timeout.
-    assert!([plain, ours].iter().all(|row| matches!(row, [2, 2, 1..])), "{json:#}");
+    assert!([plain, ours].iter().all(|row| row[..2] == [2, 2] && row[2] > 0), "{json:#}");
     assert!(retrying[1] > 2, "{json:#}");
 }
 

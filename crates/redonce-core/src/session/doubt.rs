@@ -35,9 +35,10 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         Self { id, ledger: Some(ledger), batches, reason, price }
     }
 
-    /// Late replies have come for all but the last `count` batches.
-    pub(super) fn keep_last(&mut self, count: usize) {
-        self.batches.drain(..self.batches.len().saturating_sub(count));
+    /// Late replies have come, in order, for all but the `unanswered` batches.
+    pub(super) fn keep(&mut self, unanswered: &[BatchId]) {
+        self.batches.drain(..self.batches.len().saturating_sub(unanswered.len()));
+        debug_assert!(unanswered.ends_with(&self.ids()), "a batch would never be settled");
     }
 
     /// The fence is asked for after the callers' deadlines too, so that no write arrives later

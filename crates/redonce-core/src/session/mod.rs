@@ -247,8 +247,8 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         let (intake, end) = connection.receive(input, all, &mut self.common, now);
         self.shaky &= !intake.served;
         if connection.role == Role::Retired {
-            let doubt = self.doubts.iter_mut().find(|doubt| doubt.id == id);
-            doubt.into_iter().for_each(|doubt| doubt.keep_last(connection.batches().count()));
+            let unanswered: Vec<_> = connection.batches().map(|(batch, _)| batch).collect();
+            self.doubts.iter_mut().filter(|it| it.id == id).for_each(|it| it.keep(&unanswered));
         }
         match (end, connection.role) {
             (Some(end), _) => self.end(at, end, now),
