@@ -54,6 +54,6 @@ fn intern(class: Class, keys: Keys, flags: Flags) -> &'static Spec {
     match kinds.iter().find(|row| (row.class, row.keys, row.flags) == (class, keys, flags)) {
         Some(row) => row,
         None if kinds.len() == MOST_KINDS => &UNLISTED,
-        None => *kinds.push_mut(Box::leak(Box::new(Spec { class, keys, flags, ..UNLISTED }))),
+        None => kinds.push_mut(Box::leak(Box::new(Spec { class, keys, flags, ..UNLISTED }))),
     }
 }

@@ -61,7 +61,7 @@ impl<'a> Call<'a> {
         // Most commands need no preparing, and their future is kept small: it is boxed for each call.
         if self.is_ready(command) && !tracing::span_enabled!(Level::DEBUG) {
             let mut sequence = Sequence::new(self, commands, &mut answer);
-            self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(error));
+            self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(&error));
         }
         if answer[0].is_none() {
             self.in_span(command.spec().name, commands, &mut answer).await;

@@ -72,13 +72,13 @@ impl<'s, 'c> Sequence<'s, 'c> {
     }
 
     /// Gives the open commands the error that ended the call, each with what is true of it.
-    pub(super) fn fail(&mut self, error: Box<CallError>) {
+    pub(super) fn fail(&mut self, error: &CallError) {
         for at in self.next..self.commands.len() {
             // Until a successor has taken a write, nothing shows that it still owns the keys.
             let in_doubt =
                 (error.unknown && at < self.next + self.sent) || self.successor(at).is_some();
             let unknown = in_doubt && self.commands[at].is_write();
-            self.answer(at, Err(Box::new(CallError { unknown, ..(*error).clone() })));
+            self.answer(at, Err(Box::new(CallError { unknown, ..error.clone() })));
         }
     }
 
@@ -286,7 +286,7 @@ impl Call<'_> {
         only: Option<&Arc<Node>>,
     ) {
         let mut sequence = Sequence { only, ..Sequence::new(self, commands, answers) };
-        self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(error));
+        self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(&error));
     }
 
     /// The "not here" or "not now" in a bare command's reply. A script can return any error after
