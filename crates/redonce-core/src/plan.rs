@@ -37,7 +37,7 @@ pub enum Way {
     Read,
     /// As they are, at most once.
     Bare,
-    /// One command, on a dedicated connection, which the server may hold.
+    /// One command, on a dedicated connection, where the server may hold it or no write can.
     Wait,
     /// One write in a batch, with no group around it.
     Ungrouped,
@@ -100,8 +100,9 @@ fn is_ungrouped(command: &Command<'_>, allowed: &Allowed<'_>) -> bool {
 
 /// The same where the first `reads` commands are followed by one that writes or waits.
 fn next_of_mixed(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) -> (usize, Way) {
-    let unblocked = commands.iter().take_while(|command| command.blocks_for().is_none());
-    if commands[0].blocks_for().is_some() {
+    let waits = |it: &Command<'_>| it.blocks_for().is_some() || it.spec().has(Flags::URGENT);
+    let unblocked = commands.iter().take_while(|command| !waits(command));
+    if waits(&commands[0]) {
         return (1, Way::Wait);
     } else if !allowed.ledger {
         let count = unblocked.count();

@@ -68,6 +68,8 @@ struct World<'a> {
     tally: &'a mut Tally,
     /// Whether the fence reaches the server as it was written.
     fences: bool,
+    /// Whether ledgers and receipts are taken away now and then.
+    flushes: bool,
     rng: fastrand::Rng,
     now: Instant,
     session: Session<Who, Symptom>,
@@ -125,7 +127,8 @@ impl World<'_> {
                 return assert_eq!(resp::blob(&reply), Some(own.as_bytes()), "another's reply");
             }
             Ok(reply) => Told::Ran(resp::integer(&reply).expect("another's reply") as usize),
-            Err(Fate::Unknown(_)) => {
+            Err(Fate::Unknown(why)) => {
+                assert!(why != Symptom::LedgerGone || self.flushes, "a receipt was overlooked");
                 assert_ne!(kind, Kind::Read, "a read is never unknown");
                 self.count("unknown");
                 Told::Unknown
@@ -288,7 +291,7 @@ impl World<'_> {
                 self.pipes[at].1.stalled_until = Some(self.now + self.rng.u32(1..40) * TIMEOUT / 8)
             }
             (16..18, _) => self.session.handle_superseded(self.now),
-            (18..24, _) => self.flush(),
+            (18..24, _) if self.flushes => self.flush(),
             (24..28, _) => {
                 self.start_call().into_iter().for_each(|it| self.cancel(it, Told::NotExecuted))
             }
@@ -359,6 +362,7 @@ fn explore(seeds: u64, fences: bool) -> (Vec<String>, Tally) {
             wire: &mut wire,
             tally: &mut tally,
             fences,
+            flushes: seed % 2 == 0 || !fences,
             unstarted: (0..CALLS).map(|call| (call, rng.choice(kinds).unwrap())).collect(),
             rng,
             now: Instant::now(),

@@ -139,6 +139,13 @@ impl Gateway {
         Self(self.0.with(|options| options.replicas = false))
     }
 
+    /// The same, and a guard. Once that is dropped, a blocking command ends as for a client that has
+    /// closed its side: the server tries it once, and a reply that is on its way still arrives.
+    pub fn until_dropped(&self) -> (Self, impl Send + Sized + use<>) {
+        let token = tokio_util::sync::CancellationToken::new();
+        (Self(self.0.with(|options| options.given_up = Some(token.clone()))), token.drop_guard())
+    }
+
     /// The same, with an idempotency key.
     pub fn idempotent(&self, id: &str) -> Self {
         Self(self.0.idempotent(id))
@@ -183,9 +190,10 @@ impl Gateway {
         typed(self.0.call().command(command).await)
     }
 
-    /// Runs commands in order. Each has an answer of its own.
+    /// Runs commands in order. Each has an answer of its own. If all are reads and the first
+    /// replies are large, it answers only those, and the caller is to ask for the rest again.
     pub async fn pipeline(&self, commands: &[Command<'_>]) -> Vec<Answer> {
-        self.0.call().pipeline(commands).await.into_iter().map(typed).collect()
+        self.0.call().pipeline_in_parts(commands).await.into_iter().map(typed).collect()
     }
 
     /// Runs commands as `MULTI` and `EXEC` would, and gives the reply to `EXEC`.

@@ -33,7 +33,7 @@ use super::{
 /// How many bytes of messages are gathered for one write.
 const NOTICE_BYTES: usize = 64 * 1024;
 /// A server frees a blocked client that has closed its side, but first serves it if it can. This
-/// is how long a blocking command has for that, from its start.
+/// is how long a blocking command has to reach it for that, from its start.
 const FIRST_TRY: Duration = Duration::from_millis(50);
 
 pub(super) struct Handler<S> {
@@ -263,8 +263,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         if self.connection.is_broken() {
             return Err(Ending::Drop);
         }
-        let gateway = match self.backend.gateway() {
-            Ok(gateway) => gateway.on_primary(),
+        let (gateway, wanted) = match self.backend.gateway() {
+            Ok(gateway) => gateway.on_primary().until_dropped(),
             Err(failure) => return Ok(Err(failure).into()),
         };
         self.backend.publish(&self.state);
@@ -277,7 +277,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
 
         mark(true);
         let mut call = pin!(gateway.command(command));
-        let mut first_try = pin!(tokio::time::sleep(FIRST_TRY));
+        let (mut first_try, mut wanted) = (pin!(tokio::time::sleep(FIRST_TRY)), Some(wanted));
         let answer = poll_fn(|cx| {
             if let Poll::Ready(answer) = call.as_mut().poll(cx) {
                 return Poll::Ready(Ok(answer));
@@ -286,6 +286,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             while self.connection.exchange(cx, true).map_err(|_| Ending::Drop)?
                 || self.pass_notices(cx)?
             {}
+            wanted.take_if(|_| self.connection.has_ended());
             let is_over = self.state.is_closing() && !self.burst_wrote;
             match is_over || (self.connection.has_ended() && first_try.as_mut().poll(cx).is_ready())
             {
@@ -299,6 +300,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         match answer? {
             // To a worker that waits for a job, a lost server must look as it does directly. Asking
             // again is what it would do next in any case.
+            Err(failure) if failure.cause == Cause::Closed && wanted.is_none() => {
+                Err(Ending::Close)
+            }
             Err(failure) if self.closes_for(&failure) => Err(disconnect()),
             answer => {
                 let popped = !answer.as_ref().is_ok_and(|reply| frame::is_nil(reply));

@@ -153,3 +153,21 @@ fn seeded_random_and_truncated_input_never_panics_it() {
     assert_eq!(proxy.client().ask("PING"), "+PONG");
     assert!(!proxy.log().contains("panicked"), "{}", proxy.log());
 }
+
+#[tokio::test]
+async fn large_values_after_many_small_ones_are_not_all_held_at_once() {
+    let server = Server::start();
+    let proxy = Sidecar::start(
+        &server.url(),
+        &format!("{PATIENT}[proxy]\nmax_buffered_bytes = 32000000\nmax_request_bytes = 100000"),
+    );
+    server.run("SETRANGE large 4000000 x");
+    let mut client = proxy.client();
+    client.ask(&["GET none"; 400].join("; "));
+
+    // Together they are twice the limit, so the client would be dropped.
+    client.send(&["GET large"; 16].join("; ")).stream.peek(&mut [0]).unwrap();
+
+    assert!((0..16).all(|_| client.frame().unwrap().len() == 4_000_013));
+    assert_eq!((client.ask("INCR n"), proxy.metric("redonce_proxy_refusals")), (":1".into(), 0));
+}

@@ -128,7 +128,8 @@ impl Writer {
 
     /// Adds a command to the client's last write, or begins another.
     fn push(&mut self, client: usize, command: Command) {
-        let joins = !self.words.one_in(3);
+        // Since 7.2, a server leaves a wrong password unanswered if it has other replies to send.
+        let joins = !self.words.one_in(3) && !command.has("auth");
         match self.steps.last_mut() {
             Some(step) if joins && step.client == client && step.late_key.is_none() => {
                 step.commands.push(command);

@@ -86,7 +86,18 @@ const LISTED: &[Listed] = &[
     Listed {
         name: "Refused commands",
         covers: |pair| {
-            pair.ours.starts_with("-NOTEXECUTED refused") && pair.ours.says("inside MULTI")
+            (pair.ours.starts_with("-NOTEXECUTED refused") && pair.ours.says("inside MULTI"))
+                || (pair.ours.says("Client names") && pair.command.words.concat().contains(&0))
+        },
+        parts: true,
+    },
+    Listed {
+        name: "Errors inside MULTI",
+        covers: |pair| {
+            pair.faults
+                && pair.command.is("multi")
+                && pair.direct.says("NOAUTH")
+                && pair.ours.starts_with("+")
         },
         parts: true,
     },
@@ -95,8 +106,10 @@ const LISTED: &[Listed] = &[
         covers: |pair| {
             let both = |is: fn(&Reply) -> bool| is(pair.direct) && is(pair.ours);
             let before_auth = pair.direct.says("NOAUTH") || pair.ours.says("NOAUTH");
+            let is_modal = |reply: &Reply| reply.says("allowed in this context");
+            let subscribed = is_modal(pair.ours) && (pair.faults || is_modal(pair.direct));
             both(|reply| reply.starts_with("-") && !reply.says("Protocol error"))
-                && (before_auth || both(|reply| reply.says("allowed in this context")))
+                && (before_auth || subscribed)
         },
         parts: false,
     },

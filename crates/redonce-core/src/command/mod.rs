@@ -68,6 +68,11 @@ impl<'a> Command<'a> {
         self.class() != Class::Read
     }
 
+    /// Whether it runs a user's code, which may return any error, even after it has written.
+    pub fn runs_users_code(&self) -> bool {
+        self.spec.name.starts_with("eval") || self.spec.name.starts_with("fcall")
+    }
+
     /// Whether it is about all of a cluster's primaries.
     pub fn is_for_every_node(&self) -> bool {
         self.spec.has(Flags::EVERY_NODE) || self.spec.name == "scan"

@@ -73,6 +73,8 @@ flags! {
     BLOCKS_OPTION = 15, "blocks-option";
     /// Waits for replicas or the disk, for the milliseconds in its last argument.
     WAITS = 16, "waits";
+    /// A paused server takes it, and it may end the pause, so it must not queue behind a write.
+    URGENT = 23, "urgent";
     /// In a cluster, goes to every primary.
     EVERY_NODE = 17, "every-node";
     /// In a cluster, can be split by slot.

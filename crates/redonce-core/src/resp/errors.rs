@@ -29,3 +29,9 @@ pub fn is_demotion(text: &[u8]) -> bool {
 pub fn is_redirect(text: &[u8]) -> bool {
     text.starts_with(b"MOVED ") || text.starts_with(b"ASK ")
 }
+
+/// Whether a script's demotion error names a replica, as the server's own do. A script may use the
+/// same code for anything.
+pub fn is_about_a_replica(error: &[u8]) -> bool {
+    memchr::memmem::find(error, b"only replica").is_some()
+}

@@ -4,7 +4,7 @@ mod errors;
 mod frame;
 mod scanner;
 
-pub use errors::{code, is_busy, is_demotion, is_redirect, is_transient};
+pub use errors::{code, is_about_a_replica, is_busy, is_demotion, is_redirect, is_transient};
 pub use frame::{
     Frames, Header, blob, elements, error_text, field, header, integer, short_line, words,
 };

@@ -73,6 +73,10 @@ pub struct Payload {
     pub replies: usize,
     /// The program that the item needs, if it is a group.
     pub program: Option<Arc<Program>>,
+    /// Whether a user's script words some of the replies, so that their errors prove nothing.
+    pub scripted: bool,
+    /// Whether it is reads whose caller takes just the first replies, if those are large already.
+    pub divisible: bool,
 }
 
 /// How an attempt ended. Several replies come back to back.
@@ -208,7 +212,9 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         if slot.payload.bytes.capacity() > KEPT_CAPACITY {
             slot.payload.bytes = Vec::new();
         }
-        (slot.stage, slot.caller, slot.met, slot.payload.program) = (Stage::Over, None, None, None);
+        (slot.payload.program, slot.payload.scripted, slot.payload.divisible) =
+            (None, false, false);
+        (slot.stage, slot.caller, slot.met) = (Stage::Over, None, None);
         self.free.push(ticket.index);
         slot.ending.take()
     }

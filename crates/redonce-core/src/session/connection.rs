@@ -25,6 +25,10 @@ const MAX_STILLBORN: u32 = 8;
 const DRAIN_CHECK: Duration = Duration::from_millis(100);
 /// An input buffer that one large reply grew past this is let go afterwards.
 const KEPT_CAPACITY: usize = 1 << 20;
+/// A [divisible](super::Payload::divisible) attempt ends once its replies have this many bytes.
+const ENOUGH_REPLIES: usize = 2 << 20;
+/// How long a server that has refused to open a ledger is spared the next opening, with its probes.
+const RESPITE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -130,6 +134,8 @@ pub(super) struct Connection {
     reissue: Vec<Ticket>,
     /// How many ledgers in a row were gone before their first batch.
     stillborn: u32,
+    /// Why the last opening was refused, and until when that stands for the next.
+    refusal: Option<(Refusal, Instant)>,
     /// Whether it has shown that one server holds all the keys that it is sent.
     tested: bool,
     /// Whether the server has said that it is no longer the primary.
@@ -163,6 +169,7 @@ impl Connection {
             ledger: None,
             reissue: Vec::new(),
             stillborn: 0,
+            refusal: None,
             // A cluster's node checks each key itself.
             tested: clustered,
             demoted: false,
@@ -318,6 +325,9 @@ impl Connection {
             Some((ledger, phase)) => return Ok(*phase == Phase::Live && ledger.has_room()),
             None => {}
         }
+        if let Some((refusal, _)) = self.refusal.as_ref().filter(|(_, until)| now < *until) {
+            return Err(refusal.clone());
+        }
         let start = out.len();
         let (ledger, replies) = Ledger::open(out, new_key()?, &settings.ledger, !self.tested, now);
         self.ledger = Some((ledger, Phase::Opening));
@@ -429,15 +439,31 @@ impl Connection {
                 common.events.push_back(Event::Push(frame));
                 continue;
             }
-            let demoted = Refusal::of(&frame, "").is_some_and(|refusal| refusal.is_demotion());
+            let mut demoted = Refusal::of(&frame, "").is_some_and(|refusal| refusal.is_demotion());
             let flight = self.flights.front_mut();
             let flight = flight.ok_or_else(|| garbled("a reply to no request".into()))?;
-            if let Cargo::Batch(_, tickets) = &flight.cargo {
-                batched += tickets.len();
+            let (mut wanted, mut divisible) = (true, false);
+            match flight.cargo {
+                Cargo::Batch(_, ref tickets) => batched += tickets.len(),
+                Cargo::Attempt(ticket, _) => {
+                    let payload = common.attempts.waiting(ticket).map(|slot| &slot.payload);
+                    demoted = demoted
+                        && (payload.is_some_and(|it| !it.scripted)
+                            || resp::is_about_a_replica(&frame));
+                    (wanted, divisible) = payload.map_or((false, false), |it| (true, it.divisible));
+                }
+                _ => {}
             }
             if flight.replies > 1 {
                 flight.replies -= 1;
-                self.partial.extend_from_slice(&frame);
+                match wanted {
+                    true => self.partial.extend_from_slice(&frame),
+                    false => self.partial = BytesMut::new(),
+                }
+                if divisible && self.partial.len() > ENOUGH_REPLIES {
+                    let frames = std::mem::take(&mut self.partial).freeze();
+                    common.attempts.end(flight.tickets()[0], Ok(frames));
+                }
             } else if self.partial.is_empty() {
                 self.land(frame, common, now)?;
             } else {
@@ -484,6 +510,14 @@ impl Connection {
                     // Behind shards it was made, and so is deleted.
                     *phase = Phase::Spent;
                     self.ledger.take_if(|_| !refusal.is_about_shards());
+                    // The others have a pace of their own: a suspension, a backoff or a new slot.
+                    let error = refusal.error.as_bytes();
+                    if !refusal.is_lasting()
+                        && !resp::is_transient(error)
+                        && !resp::is_redirect(error)
+                    {
+                        self.refusal = Some((refusal.clone(), now + RESPITE));
+                    }
                     refuse_queued(refusal, common);
                 }
             },

@@ -19,6 +19,8 @@ pub(super) struct Doubt<R> {
     ledger: Option<Ledger>,
     /// Those with no reply and no verdict yet, in order.
     batches: Vec<(BatchId, Vec<Ticket>)>,
+    /// The batches that the last fence asked about. Late replies may have answered the first since.
+    asked: Vec<BatchId>,
     /// Why the connection was lost, and what a retry costs for that.
     reason: R,
     price: Price,
@@ -32,7 +34,7 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         reason: R,
         price: Price,
     ) -> Self {
-        Self { id, ledger: Some(ledger), batches, reason, price }
+        Self { id, ledger: Some(ledger), batches, asked: Vec::new(), reason, price }
     }
 
     /// Late replies have come, in order, for all but the `unanswered` batches.
@@ -49,7 +51,8 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
             self.batches.clear();
             self.ledger.take()?.write_delete(&mut request);
         } else {
-            ledger.write_settle(&mut request, &self.ids());
+            self.asked = self.ids();
+            ledger.write_settle(&mut request, &self.asked);
         }
         Some(request)
     }
@@ -63,7 +66,9 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         still_read: bool,
         attempts: &mut Attempts<C, R>,
     ) -> u64 {
-        let Some(verdicts) = ledger::verdicts(reply, &self.ids()) else { return 0 };
+        let Some(verdicts) = ledger::verdicts(reply, &self.asked) else { return 0 };
+        let verdicts =
+            verdicts.into_iter().skip(self.asked.len().saturating_sub(self.batches.len()));
         let never_ran = match successor {
             Some(node) => Fate::NotRunOn(self.reason.clone(), node),
             None => Fate::NotRun(self.reason.clone(), self.price),

@@ -33,6 +33,8 @@ pub(super) struct Request<'a> {
     pub(super) commands: &'a [Command<'a>],
     pub(super) way: &'a Way,
     pub(super) asking: bool,
+    /// See [`Payload::divisible`].
+    pub(super) divisible: bool,
     pub(super) extras: Option<&'a Extras<'a>>,
 }
 
@@ -47,7 +49,7 @@ pub(super) struct Extras<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(commands: &'a [Command<'a>], way: &'a Way, target: &Target<'_>) -> Self {
-        Self { commands, way, asking: target.asking, extras: None }
+        Self { commands, way, asking: target.asking, divisible: false, extras: None }
     }
 
     #[inline(always)]
@@ -76,6 +78,8 @@ impl<'a> Request<'a> {
                 1
             }
             (_, commands) => {
+                payload.scripted = commands.iter().any(Command::runs_users_code);
+                payload.divisible = self.divisible;
                 let closers = self.extras.map_or(&[][..], |extras| extras.closed_by);
                 closers.first().inspect(|_| resp::write_command(out, &[b"MULTI"]));
                 commands.iter().for_each(|command| resp::write_command(out, command.args()));
@@ -271,6 +275,8 @@ impl<'a> Call<'a> {
                 writes: command.is_write(),
                 blocks,
                 movable: true,
+                scripted: false,
+                given_up: self.options.given_up.as_ref(),
                 timeout: self.options.timeout,
                 retries: self.retries_left(),
                 deadline: clock::after(self.deadline, blocks),

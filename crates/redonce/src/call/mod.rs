@@ -43,6 +43,8 @@ pub(crate) struct Call<'a> {
     latest: Instant,
     /// Whether it has blocked on purpose.
     blocked: bool,
+    /// Whether it may leave its last commands unanswered.
+    divisible: bool,
     attempts: u32,
     past: Option<Box<Past>>,
 }
@@ -51,7 +53,17 @@ impl<'a> Call<'a> {
     pub(crate) fn new(pool: &'a Pool, options: &'a Options) -> Self {
         let (started, blocked) = (clock::now(), false);
         let deadline = clock::after(started, options.deadline);
-        Self { pool, options, started, deadline, latest: started, blocked, attempts: 0, past: None }
+        Self {
+            pool,
+            options,
+            started,
+            deadline,
+            latest: started,
+            blocked,
+            divisible: false,
+            attempts: 0,
+            past: None,
+        }
     }
 
     /// Runs one command.
@@ -78,10 +90,17 @@ impl<'a> Call<'a> {
         };
         let mut answers = vec![None; commands.len()];
         self.in_span("pipeline", commands, &mut answers).await;
+        while self.divisible && answers.len() > 1 && answers.pop_if(|it| it.is_none()).is_some() {}
         let answer = |it: Option<_>| it.unwrap_or_else(|| Err(self.fail(Cause::Closed)));
         let answers: Vec<_> = answers.into_iter().map(answer).collect();
         self.returned(overall(commands, &answers).as_ref());
         answers
+    }
+
+    /// The same, but of reads whose replies turn out large it answers only the first few.
+    pub(crate) async fn pipeline_in_parts(self, commands: &[Command<'_>]) -> Vec<Answer> {
+        let divisible = !commands.iter().any(Command::is_write);
+        Self { divisible, ..self }.pipeline(commands).await
     }
 
     /// Runs commands as `MULTI` and `EXEC` would.
@@ -159,7 +178,7 @@ impl<'a> Call<'a> {
 
     /// A part of this call that runs beside the others.
     fn fork(&self) -> Self {
-        Self { attempts: 0, past: None, ..*self }
+        Self { divisible: false, attempts: 0, past: None, ..*self }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio_util::sync::CancellationToken;
+
 use crate::config::{PoolSettings, ReadFrom};
 
 #[derive(Clone, Debug)]
@@ -12,6 +14,8 @@ pub(crate) struct Options {
     pub(crate) idempotency_key: Option<Arc<str>>,
     /// Whether reads may go to replicas.
     pub(crate) replicas: bool,
+    /// Cancelled when the caller of a blocking command wants it to end.
+    pub(crate) given_up: Option<CancellationToken>,
     /// What the handle's user asked for, which holds in any pool.
     pub(crate) chosen: Chosen,
 }
@@ -31,6 +35,7 @@ impl Options {
             max_retries: settings.max_retries,
             idempotency_key: None,
             replicas: settings.read_from == ReadFrom::Replica,
+            given_up: None,
             chosen: Chosen::default(),
         }
     }

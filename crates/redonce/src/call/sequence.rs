@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use redonce_core::{
-    command::{Class, Command, Flags},
+    command::{Command, Flags},
     judge::{self, Ruling},
     ledger::{Refusal, Reply},
     plan::{self, Fallback, Way},
@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The most commands that one plan looks at, so that many short steps don't each scan them all.
-const HORIZON: usize = 16_384;
+const HORIZON: u16 = 16_384;
 
 pub(super) struct Sequence<'s, 'c> {
     /// Those from `next` on are open, in their order.
@@ -40,6 +40,8 @@ pub(super) struct Sequence<'s, 'c> {
     by_slot: bool,
     /// Whether the next command goes bare, since Lua has refused it.
     refused: bool,
+    /// How many commands the next attempt may take.
+    horizon: u16,
     marks: Option<Box<Marks>>,
 }
 
@@ -67,6 +69,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
             only: None,
             by_slot,
             refused: false,
+            horizon: HORIZON,
             marks: None,
         }
     }
@@ -104,7 +107,8 @@ impl<'s, 'c> Sequence<'s, 'c> {
     #[inline(always)]
     fn plan(&mut self, call: &Call<'_>, target: &Target<'_>) -> (usize, Way) {
         let (open, node) = (&self.commands[self.next..], &**target.node);
-        let most = if self.refused || target.asking { 1 } else { open.len().min(HORIZON) };
+        let most =
+            if self.refused || target.asking { 1 } else { open.len().min(self.horizon.into()) };
         let mut allowed = call.allowed(node);
         allowed.ledger &= !std::mem::take(&mut self.refused);
         let (mut count, mut way) = plan::next(&open[..most], &allowed);
@@ -163,6 +167,16 @@ impl<'s, 'c> Sequence<'s, 'c> {
                 ran.for_each(|(_, script)| call.pool.scripts.ran_inline(script));
             }
 
+            if matches!(way, Way::Read) && rulings.len() < sent && fate.is_none() {
+                self.commands.to_mut().truncate(self.next + rulings.len());
+            }
+            let commands = &self.commands[self.next..];
+            // What a redirect leaves open is sent again, so the next attempts start small. Otherwise
+            // a long pipeline on a migrating slot would take time that grows with its square.
+            self.horizon = match &fate {
+                Some(Fate::Deferred(error)) if error.starts_with("ASK") => 1,
+                _ => HORIZON.min(2 * self.horizon),
+            };
             // In their order, since one may teach what the next asks about.
             let mut overheard = Vec::new();
             for (command, ruling) in commands.iter().zip(&rulings) {
@@ -235,6 +249,8 @@ impl Work for Sequence<'_, '_> {
         }
         self.sent = count;
         let request = Request::new(&self.commands[self.next..][..count], &way, target);
+        // Only while the answers are in their order, so that those given are the first.
+        let request = Request { divisible: call.divisible && self.marks.is_none(), ..request };
         let replies = match way {
             Way::Wait => call.wait(target, &request.commands[0]).await?,
             _ if call.may_use_replica(&request) => {
@@ -252,7 +268,7 @@ impl Work for Sequence<'_, '_> {
             return self.rule(call, target, &way, replies).await;
         }
         self.answer(self.next, Ok(replies));
-        (self.next, self.sent) = (self.next + 1, 0);
+        (self.next, self.sent, self.horizon) = (self.next + 1, 0, self.horizon.max(2));
         call.progressed();
         Ok(())
     }
@@ -298,7 +314,7 @@ impl Call<'_> {
         target: &Target<'_>,
     ) -> Option<String> {
         let error = judge::passing_error(reply, target.node.site.routed)?;
-        if command.spec().class != Class::Script && command.spec().name != "fcall" {
+        if !(command.runs_users_code() && command.is_write()) {
             return Some(error);
         }
         let about_slots = resp::is_redirect(error.as_bytes()) || error.starts_with("TRYAGAIN");

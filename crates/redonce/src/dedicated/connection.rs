@@ -111,6 +111,9 @@ impl Reservation {
             writes,
             blocks,
             movable: false,
+            // What `EXEC` answers is inside an array, where it is not looked at.
+            scripted: commands.iter().any(Command::runs_users_code),
+            given_up: None,
             timeout: options.timeout,
             retries: options.max_retries,
             deadline: clock::after(started, blocks.saturating_add(options.deadline)),

@@ -55,7 +55,13 @@ async fn settle(link: Arc<Link>, doubt: ConnectionId, mut trail: Option<Box<dyn 
                 }
                 tokio::time::sleep(pace.next().unwrap_or_default()).await;
             }
-            Err(Fate::NotRun(reason, _)) if reason.cause == Cause::Closed => return link.abort(),
+            Err(Fate::NotRun(reason, _)) if reason.cause == Cause::Closed => {
+                if Arc::ptr_eq(&via, &link) {
+                    return link.abort();
+                }
+                // Another node has left the map. That says nothing against this link.
+                tokio::time::sleep(pace.next().unwrap_or_default()).await;
+            }
             // The dialler sets the pace.
             Err(_) => {}
         }

@@ -21,6 +21,11 @@ const MOST_UNSENT: u32 = 256 * 1024;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     fn socket(&self) -> SockRef<'_>;
+
+    /// Whether a write that fails may have sent a part, without saying so.
+    fn fails_midway(&self) -> bool {
+        false
+    }
 }
 
 impl Stream for tokio::net::TcpStream {
@@ -76,7 +81,7 @@ impl Conn {
         }
     }
 
-    /// How many bytes have ever left us. What lies beyond can't have reached the server.
+    /// How many bytes may have left us. What lies beyond can't have reached the server.
     pub(crate) fn written(&self) -> u64 {
         self.written
     }
@@ -92,8 +97,14 @@ impl Conn {
 
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.out_at < self.out.len() {
-            let count =
-                ready!(Pin::new(&mut *self.stream).poll_write(cx, &self.out[self.out_at..]))?;
+            let rest = &self.out[self.out_at..];
+            let result = ready!(Pin::new(&mut *self.stream).poll_write(cx, rest));
+            if result.is_err() && self.stream.fails_midway() {
+                // What is not counted is taken for unsent, and would be sent again.
+                self.written += rest.len() as u64;
+                self.mute();
+            }
+            let count = result?;
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }

@@ -83,6 +83,11 @@ impl Stream for TlsStream<TcpStream> {
     fn socket(&self) -> SockRef<'_> {
         self.get_ref().0.into()
     }
+
+    /// One write to it is several to the socket, and an error in a later one hides the earlier.
+    fn fails_midway(&self) -> bool {
+        true
+    }
 }
 
 /// What to do about the errors that OpenSSL's clients don't give, or that a setting mends.

@@ -12,6 +12,7 @@ use redonce_core::{
     resp,
     unanswered::{Fate, Price},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{Site, shelf::Loan};
 use crate::{
@@ -41,6 +42,10 @@ pub(crate) struct Exchange<'a> {
     pub(crate) blocks: Duration,
     /// Whether it is one blocking command, which its call can send again after a failover.
     pub(crate) movable: bool,
+    /// Whether a user's script words some of the replies, so that their errors prove nothing.
+    pub(crate) scripted: bool,
+    /// Ends the blocking as a shutdown does.
+    pub(crate) given_up: Option<&'a CancellationToken>,
     pub(crate) timeout: Duration,
     /// A read may wait one more timeout in place of each.
     pub(crate) retries: u32,
@@ -93,8 +98,9 @@ impl Borrowed {
 
         let mut generation = site.generation.subscribe();
         let moved = generation.wait_for(|&now| it.movable && now != self.generation);
+        let (closing, given_up) = (&site.env.closing, it.given_up.unwrap_or(&site.env.closing));
         let interrupted = async {
-            tokio::select! { () = site.env.closing.cancelled() => {}, _ = moved => {} }
+            tokio::select! { () = closing.cancelled() => {}, () = given_up.cancelled() => {}, _ = moved => {} }
         };
         let waited = async {
             tokio::select! {
@@ -108,7 +114,10 @@ impl Borrowed {
         let stop = match result.map_or(Err(Stop::Closed), |it| it.unwrap_or(Err(Stop::Deadline))) {
             Ok(reusable) => {
                 let mut errors = replies.iter().filter_map(|reply| resp::error_text(reply));
-                errors.any(resp::is_demotion).then(|| site.demoted());
+                let is_believed = |error| !it.scripted || resp::is_about_a_replica(error);
+                errors
+                    .any(|error| resp::is_demotion(error) && is_believed(error))
+                    .then(|| site.demoted());
                 self.conn = reusable.then_some(conn);
                 return Ok(replies);
             }
@@ -119,14 +128,16 @@ impl Borrowed {
         let reason = match stop {
             // A pop in the instant before the server saw our close is not answered. After a failover
             // that is on data which is thrown away, but at a shutdown it is a write that may have run.
-            _ if site.env.closing.is_cancelled() && !it.blocks.is_zero() => Cause::Closed.into(),
+            _ if (closing.is_cancelled() || given_up.is_cancelled()) && !it.blocks.is_zero() => {
+                Cause::Closed.into()
+            }
             Stop::Released => return Err(Fate::Displaced),
             Stop::Closed => Cause::Closed.into(),
             Stop::Broken(error) => Reason::new(Cause::ConnectionLost, error),
             Stop::Silent => Cause::CommandTimeout.into(),
             Stop::Deadline => Reason::from(Cause::Deadline),
         };
-        site.place.suspect();
+        (reason.cause != Cause::Closed).then(|| site.place.suspect());
         Err(match it.writes && conn.written() > before {
             true => Fate::Unknown(reason),
             false => Fate::NotRun(reason, Price::Budget),

@@ -53,7 +53,14 @@ impl Place for Member {
     fn trail(&self, site: Arc<Site>, link: &Arc<Link>, ledger: &[u8]) -> Option<Box<dyn Trail>> {
         let (cluster, origin, slot) =
             (self.cluster.clone(), (site, link.clone()), slot::slot(ledger));
-        Some(Box::new(LedgerTrail { cluster, last: origin.0.clone(), origin, slot, ask: None }))
+        Some(Box::new(LedgerTrail {
+            cluster,
+            last: origin.0.clone(),
+            origin,
+            slot,
+            ask: None,
+            asked: None,
+        }))
     }
 }
 
@@ -64,15 +71,17 @@ struct LedgerTrail {
     /// Who was asked last.
     last: Arc<Site>,
     ask: Option<Arc<Node>>,
+    /// Keeps that node open. One that is taking over its first slot is in no map.
+    asked: Option<Arc<Node>>,
 }
 
 impl Trail for LedgerTrail {
     fn next(&mut self) -> (Arc<Link>, bool) {
         let owner = || self.cluster.upgrade()?.with_shard(self.slot, |shard| shard.primary.clone());
-        let (asking, link) = (self.ask.is_some(), self.ask.take().or_else(owner));
+        let (asking, node) = (self.ask.is_some(), self.ask.take().or_else(owner));
         let (site, link) =
-            link.map_or(self.origin.clone(), |to| (to.site.clone(), to.link.clone()));
-        self.last = site;
+            node.as_ref().map_or(self.origin.clone(), |to| (to.site.clone(), to.link.clone()));
+        (self.last, self.asked) = (site, node);
         (link, asking)
     }
 

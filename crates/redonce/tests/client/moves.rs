@@ -98,3 +98,47 @@ async fn after_a_failover_each_write_of_a_pipeline_is_judged_by_its_own_keys() {
     assert_ended(&call.await.unwrap().unwrap_err(), Outcome::Unknown, Cause::ReceiptLost);
     assert_eq!(["b", "f"].map(|key| cluster.server_of(key).get(key)), [1, 0]);
 }
+
+#[tokio::test]
+async fn a_long_pipeline_on_a_migrating_slot_is_not_sent_again_and_again() {
+    let cluster = Cluster::start(3, 0);
+    let mut client = client(cluster.url(), patient);
+    let from = cluster.begin_migration(cluster.slot("b"), 1);
+    let mut pipe = redis::pipe();
+    (0..500).for_each(|n| _ = pipe.get(format!("{{b}}{n}")));
+
+    let values: Vec<Option<i64>> = pipe.query_async(&mut client).await.unwrap();
+
+    let asks = errors(&cluster.members()[from].server, "ASK");
+    assert!(values == [None; 500] && (500..=2000).contains(&asks), "{asks}");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn settling_follows_a_ledger_to_a_node_that_is_in_no_map() {
+    let cluster = Cluster::start(3, 0);
+    let (first, newcomer) = (&cluster.members()[0], &cluster.members()[2]);
+    // A primary with no slots, as one that has just joined is.
+    let slots: Vec<_> = (2 * 16384 / 3..16384).map(|slot| slot.to_string()).collect();
+    eventually("nobody lists it", || {
+        for member in cluster.members().iter().rev() {
+            let _ = member.server.try_query::<()>(&format!("CLUSTER DELSLOTS {}", slots.join(" ")));
+        }
+        (0..3).all(|asked| cluster.owner_by(asked, 16383).is_none())
+    })
+    .await;
+    let client = client(cluster.url(), |config| patient(config).cluster_refresh(ms(20)));
+    let () = query(&client, "DEL b").await.unwrap();
+    let ledger = ledgers(&first.server).remove(0);
+    first.relay.inject(Fault::SilenceReply, "INCR");
+    let call = spawn::<i64>(&client, "INCR b");
+    first.relay.faults_reach(1).await;
+    cluster.begin_migration(cluster.slot(&ledger), 2);
+    cluster.migrate_key(&ledger, 0, 2);
+
+    // Meanwhile the map is read many times.
+    newcomer.relay.delay(ms(300));
+    first.relay.reset_open().await;
+
+    assert_eq!(call.await.unwrap().unwrap(), 1);
+    assert_eq!(query::<i64>(&client, "INCR b").await.unwrap(), 2);
+}

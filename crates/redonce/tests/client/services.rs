@@ -217,3 +217,32 @@ async fn scripts_that_are_made_up_for_each_call_leave_no_more_on_the_server_than
     assert!(ours <= theirs + 32, "{ours} against {theirs}");
     assert_eq!(client.stats().unprotected, 0);
 }
+
+#[tokio::test]
+async fn a_server_that_refuses_all_writes_is_not_tested_for_shards_before_each() {
+    let server = Server::builder().config("min-replicas-to-write 1").start();
+    let mut client = client(server.url(), patient);
+    let mut pipe = redis::pipe();
+    (0..1000).for_each(|n| _ = pipe.set(n, n));
+
+    let result = pipe.exec_async(&mut client).await;
+
+    // Redis 6 does not apply the limit inside Lua.
+    assert!(server.version().0 < 7 || result.unwrap_err().to_string().contains("NOREPLICAS"));
+    assert!(server.calls("eval") < 10_000, "{} scripts ran", server.calls("eval"));
+}
+
+#[tokio::test]
+async fn a_scripts_own_readonly_error_is_not_taken_for_a_failover() {
+    let (_server, relay, mut client) = setup(patient).await;
+    let mut dedicated = client.dedicated().await.unwrap();
+    let script = "return _G.redis.error_reply('READONLY account is frozen')";
+    let eval = redis::cmd("EVAL").arg(script).arg(0).take();
+
+    eval.exec_async(&mut client).await.unwrap_err();
+    eval.exec_async(&mut dedicated).await.unwrap_err();
+
+    cmd("PING").exec_async(&mut client).await.unwrap();
+    cmd("PING").exec_async(&mut dedicated).await.unwrap();
+    assert_eq!(relay.accepted(), 2);
+}

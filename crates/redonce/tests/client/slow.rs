@@ -177,3 +177,15 @@ async fn waiting_for_work_is_no_latency_and_does_not_hold_up_a_shutdown() {
     assert!(client.shutdown(AGES / 2).await);
     assert_eq!(Cause::of(&worker.await.unwrap().unwrap_err()), Some(Cause::Closed));
 }
+
+#[tokio::test]
+async fn the_end_of_a_pause_does_not_queue_behind_a_paused_write() {
+    let (server, _relay, client) = setup(patient).await;
+    let () = query(&client, "CLIENT PAUSE 600000 WRITE").await.unwrap();
+    let write = spawn::<i64>(&client, "INCR n");
+    eventually("the write is held", || server.info("blocked_clients").unwrap() != "0").await;
+
+    let () = query(&client, "CLIENT UNPAUSE").await.unwrap();
+
+    assert_eq!(write.await.unwrap().unwrap(), 1);
+}

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use redis::AsyncCommands;
 use redonce::{Client, Config, ConfigBuilder};
-use redonce_testkit::{Fault, Relay, Server, ServerBuilder, Upstream, free_port};
+use redonce_testkit::{Fault, Relay, Server, ServerBuilder, Upstream, eventually, free_port};
 
 use crate::support::*;
 
@@ -24,19 +24,47 @@ fn issue(folder: &Path) {
     }
 }
 
+/// A server with the certificates in `folder`, and a relay to its TLS port.
+fn serve(folder: &Path) -> (Server, Relay) {
+    let port = free_port().unwrap();
+    let server = Server::builder()
+        .config(format!("tls-port {port}"))
+        .config(format!("tls-ca-cert-file {:?}", folder.join("ca.pem")))
+        .config(format!("tls-cert-file {:?}", folder.join("leaf.pem")))
+        .config(format!("tls-key-file {:?}", folder.join("leaf.key")))
+        .start();
+    (server, Relay::start(Upstream::Tcp("127.0.0.1".into(), port)).unwrap())
+}
+
+#[tokio::test]
+async fn a_write_runs_once_when_a_reset_strikes_in_the_middle_of_a_long_flush() {
+    let folder = tempfile::tempdir().unwrap();
+    issue(folder.path());
+    let (file, (server, relay)) = (|name| folder.path().join(name), serve(folder.path()));
+    let client = client(format!("rediss://{}", relay.addr()), |config| {
+        let config = patient(config).tls_ca_file(file("ca.pem")).tls_server_name("localhost");
+        config.tls_cert_file(file("leaf.pem")).tls_key_file(file("leaf.key"))
+    });
+    let long_read = format!("GET {}", "k".repeat(4 << 20));
+
+    for round in 1..=60 {
+        let () = query(&client, "DEL warm").await.unwrap();
+        eventually("the last round is settled", || ledgers(&server).len() == 1).await;
+        relay.inject(Fault::HalveRequest, "");
+        let (write, read) = (spawn::<i64>(&client, "INCR n"), spawn::<()>(&client, &long_read));
+
+        assert_eq!(write.await.unwrap().unwrap(), round);
+        read.await.unwrap().unwrap();
+    }
+    assert_eq!((server.get("n"), relay.faults()), (60, 60));
+}
+
 #[tokio::test]
 async fn a_write_runs_once_over_mutual_tls_and_a_wrong_identity_is_named() {
     let [folder, strangers] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     issue(folder.path());
     issue(strangers.path());
-    let (file, port) = (|name| folder.path().join(name), free_port().unwrap());
-    let server = Server::builder()
-        .config(format!("tls-port {port}"))
-        .config(format!("tls-ca-cert-file {:?}", file("ca.pem")))
-        .config(format!("tls-cert-file {:?}", file("leaf.pem")))
-        .config(format!("tls-key-file {:?}", file("leaf.key")))
-        .start();
-    let relay = Relay::start(Upstream::Tcp("127.0.0.1".into(), port)).unwrap();
+    let (file, (server, relay)) = (|name| folder.path().join(name), serve(folder.path()));
     let url = format!("rediss://{}", relay.addr());
     let trusting = |config| {
         patient(config).max_retries(1).tls_ca_file(file("ca.pem")).tls_server_name("localhost")
