@@ -87,8 +87,10 @@ impl<'a> Comparison<'a> {
             return Ok(self.listed);
         }
         for (direct, ours) in direct.messages.iter().zip(&ours.messages) {
+            // One that comes late has the first byte of the protocol that its client speaks by then.
             let mut sent = direct.iter();
-            if self.faults && ours.iter().all(|message| sent.any(|sent| sent == message)) {
+            if self.faults && ours.iter().all(|message| sent.any(|sent| sent[1..] == message[1..]))
+            {
                 self.listed.extend((direct != ours).then_some(listed::GAPS));
             } else {
                 self.lists("the messages differ", direct, ours)?;
