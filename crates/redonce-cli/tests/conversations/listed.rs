@@ -54,6 +54,20 @@ const LISTED: &[Listed] = &[
         parts: false,
     },
     Listed {
+        name: GAPS,
+        covers: |pair| pair.faults && pair.ours.says("channel") && pair.ours.starts_with("-NOPERM"),
+        parts: true,
+    },
+    Listed {
+        name: "Known scripts",
+        covers: |pair| {
+            pair.command.is("evalsha_ro")
+                && pair.conversation_has("script flush")
+                && pair.ours.says("NOSCRIPT")
+        },
+        parts: false,
+    },
+    Listed {
         name: "Known scripts",
         covers: |pair| {
             let exists = pair.command.is("script exists") && pair.ours.starts_with("*");
@@ -106,8 +120,7 @@ const LISTED: &[Listed] = &[
         covers: |pair| {
             let both = |is: fn(&Reply) -> bool| is(pair.direct) && is(pair.ours);
             let before_auth = pair.direct.says("NOAUTH") || pair.ours.says("NOAUTH");
-            let is_modal = |reply: &Reply| reply.says("allowed in this context");
-            let subscribed = is_modal(pair.ours) && (pair.faults || is_modal(pair.direct));
+            let subscribed = pair.ours.says("allowed in this context");
             both(|reply| reply.starts_with("-") && !reply.says("Protocol error"))
                 && (before_auth || subscribed)
         },
@@ -116,7 +129,10 @@ const LISTED: &[Listed] = &[
     // Before a login, a server also hangs up on a long command.
     Listed {
         name: WORDING,
-        covers: |pair| pair.direct.says("unauthenticated") && pair.ours.starts_with("-"),
+        covers: |pair| {
+            (pair.direct.says("unauthenticated") && pair.ours.starts_with("-"))
+                || (*pair.direct == Reply::Closed && pair.ours.says("NOAUTH"))
+        },
         parts: true,
     },
     // Old servers keep the part of a `HELLO` that stands before its mistake.

@@ -82,6 +82,10 @@ fn claims(conversation: &Conversation, ours: &Transcript, disconnects: bool) -> 
                 Reply::Closed if disconnects && command.pops_blocking() => Claim::Unknown,
                 Reply::Closed => Claim::NotExecuted,
                 _ if resent => Claim::NotExecuted,
+                // A subscription that failed is not there, as after a server's own error.
+                _ if failed && command.name.ends_with("subscribe") && transaction.is_none() => {
+                    Claim::NotExecuted
+                }
                 _ if failed && !exec && (command.sets_state() || transaction.is_some()) => {
                     Claim::Asked
                 }

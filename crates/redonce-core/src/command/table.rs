@@ -61,6 +61,8 @@ flags! {
     NIL_ARRAY_IF_LONGER = 9, "nil-array-if-longer";
     /// Some servers since 7.0 refuse its optional argument as a wrong arity.
     ARITY_VARIES = 10, "arity-varies";
+    /// Has subcommands with no rows, whose names and arities only the server knows.
+    SUBCOMMANDS = 24, "subcommands";
     /// A write only with `STORE` or `STOREDIST`.
     NEEDS_STORE = 11, "needs-store";
     /// Can name integers that are too wide for Lua.

@@ -105,7 +105,10 @@ impl Call<'_> {
             (format!("command {} {text}", at + 1), why)
         };
         let mode = if checked { Mode::Atomic } else { Mode::Rehearsed };
-        let varies = |it: &Command<'_>| it.spec().has(Flags::ARITY_VARIES) && it.has_options();
+        let varies = |it: &Command<'_>| {
+            it.spec().has(Flags::SUBCOMMANDS)
+                || (it.spec().has(Flags::ARITY_VARIES) && it.has_options())
+        };
         let mut atomic = Atomic {
             commands,
             id: options

@@ -246,3 +246,18 @@ async fn a_scripts_own_readonly_error_is_not_taken_for_a_failover() {
     cmd("PING").exec_async(&mut dedicated).await.unwrap();
     assert_eq!(relay.accepted(), 2);
 }
+
+#[tokio::test]
+async fn a_transaction_with_a_malformed_subcommand_does_what_it_does_directly() {
+    let (server, _relay, mut client) = setup(patient).await;
+    let direct = Server::start();
+
+    for line in ["XINFO GROUPS x extra", "XINFO GROUPS", "OBJECT NOSUCH n"] {
+        let mut pipe = redis::pipe();
+        pipe.atomic().incr("n", 1).add_command(cmd(line));
+        pipe.exec_async(&mut client).await.unwrap_err();
+        pipe.exec(&mut direct.connection().unwrap()).unwrap_err();
+
+        assert_eq!(server.get("n"), direct.get("n"), "{line}");
+    }
+}
