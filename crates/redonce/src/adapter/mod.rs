@@ -151,7 +151,10 @@ fn values(replies: &[Bytes], offset: usize, count: usize) -> RedisResult<Vec<Val
 async fn executed(transcript: &[Bytes]) -> RedisResult<Vec<Value>> {
     let (exec, before) =
         transcript.split_last().map_or((&[][..], transcript), |(exec, before)| (exec, before));
-    if before.iter().any(|reply| resp::error_text(reply).is_some()) {
+    // redis-rs has no place in its list for an error of `MULTI` itself, and panics on one.
+    if let Some(multi) = before.first().filter(|reply| resp::error_text(reply).is_some()) {
+        return Err(server_error(multi));
+    } else if before.iter().any(|reply| resp::error_text(reply).is_some()) {
         return Err(aborted(transcript).await.unwrap_or_else(|| server_error(exec)));
     }
     match value(exec)? {

@@ -69,7 +69,9 @@ async fn stall(
 async fn are_sent(relay: &Relay, client: Client, reads: usize, writes: &redis::Pipeline) -> bool {
     let ahead = stall(relay, &client, reads).await;
     time::pause();
-    let error = writes.exec_async(&mut client.with_deadline(ms(100))).await.unwrap_err();
+    // With no time between the two to ask on a new connection.
+    let mut hurried = client.with_deadline(ms(100)).with_timeout(ms(99));
+    let error = writes.exec_async(&mut hurried).await.unwrap_err();
     time::resume();
     ahead.iter().for_each(JoinHandle::abort);
     assert_eq!(Cause::of(&error), Some(Cause::Deadline), "{error}");
