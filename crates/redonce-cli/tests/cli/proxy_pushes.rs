@@ -140,8 +140,11 @@ async fn a_clusters_keyspace_notifications_follow_a_planned_failover() {
     let old = cluster.server_of("k");
     let subscribers = |server: &Server| server.info("pubsub_channels").unwrap();
 
+    // One at a time, since an election that collides with another is not repeated.
     for replica in &cluster.members()[3..] {
         replica.server.run("CLUSTER FAILOVER");
+        eventually("it has taken over", || replica.is_primary()).await;
+        cluster.settle();
     }
     eventually("it has left the old primaries for the new", || {
         (0..30).for_each(|number| _ = writer.ask(&format!("GET k{number}")));

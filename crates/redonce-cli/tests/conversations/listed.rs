@@ -62,7 +62,7 @@ const LISTED: &[Listed] = &[
         name: "Known scripts",
         covers: |pair| {
             pair.command.is("evalsha_ro")
-                && pair.conversation_has("script flush")
+                && pair.conversation_has("eval @source")
                 && pair.ours.says("NOSCRIPT")
         },
         parts: false,
@@ -96,6 +96,14 @@ const LISTED: &[Listed] = &[
             pair.ours.starts_with("+QUEUED") && late.iter().any(|it| pair.direct.starts_with(it))
         },
         parts: false,
+    },
+    Listed {
+        name: "Errors inside MULTI",
+        covers: |pair| {
+            let nested = pair.command.is("multi") || pair.command.is("watch");
+            nested && pair.direct.says("inside a transaction") && pair.ours.starts_with("-ERR")
+        },
+        parts: true,
     },
     Listed {
         name: "Refused commands",

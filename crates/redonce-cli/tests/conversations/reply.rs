@@ -87,8 +87,8 @@ pub(crate) fn equivalent(command: &Command, one: &[u8], other: &[u8]) -> bool {
             command.words.len() == 1 && same(unordered)
         }
         (
-            "smembers" | "sinter" | "sunion" | "sdiff" | "spop" | "srandmember" | "sscan"
-            | "hrandfield" | "keys" | "scan",
+            "smembers" | "sinter" | "sunion" | "sdiff" | "spop" | "srandmember" | "sscan" | "zscan"
+            | "hscan" | "hrandfield" | "keys" | "scan",
             _,
         ) => same(unordered),
         _ => false,

@@ -65,7 +65,7 @@ impl Side {
             // So that a hash keeps its fields in order, whatever their values.
             .config("hash-max-ziplist-value 100000000")
             .config("user ann on >secret ~* &* +@all")
-            .config("user bob on >secret ~[sl]* ~redonce:user:bob:* &news +@all -decr -lpush");
+            .config("user bob on >secret ~[sl]* ~redonce:user:bob:* resetchannels &news +@all -decr -lpush");
         if locked {
             server = server.password("secret");
         }
