@@ -54,12 +54,12 @@ const SCRIPTS: &[&str] = &[
 ];
 /// These wait for a millisecond at most.
 const BRIEF_BLOCKS: &[&str] = &[
-    "blpop|brpop $l $l| 0.001",
-    "brpoplpush $l $l 0.001",
-    "blmove $l $l left right 0.001",
-    "blmpop 0.001 1 $l left count+2|",
-    "bzpopmin|bzpopmax $z 0.001",
-    "bzmpop 0.001 1 $z min",
+    "blpop|brpop $l $l| 0.002",
+    "brpoplpush $l $l 0.002",
+    "blmove $l $l left right 0.002",
+    "blmpop 0.002 1 $l left count+2|",
+    "bzpopmin|bzpopmax $z 0.002",
+    "bzmpop 0.002 1 $z min",
     "xread block 1 streams $x 0|$",
     "xreadgroup group workers a block 1 streams $x >",
 ];
