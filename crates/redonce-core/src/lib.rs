@@ -17,6 +17,8 @@ pub mod ledger;
 #[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]
+pub mod pop;
+#[doc(hidden)]
 pub mod resp;
 #[doc(hidden)]
 pub mod session;

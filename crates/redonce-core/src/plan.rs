@@ -4,18 +4,34 @@ use std::sync::Arc;
 
 use crate::{
     command::{Class, Command, Flags},
-    ledger::{self, Mode, Program, Script},
+    ledger::{self, Forecast, Mode, Program, Script},
 };
 
 /// A long pipeline goes in groups of this size, so that no one script holds the server for long.
 const GROUP_COMMANDS: usize = 1024;
 const GROUP_BYTES: usize = 1 << 20;
 
+// Lua copies and hashes each byte. These are the measured sizes at which that costs the server as
+// much as a command's place in a native transaction, as a witness, and as a round trip.
+const WORTH_A_PLACE: usize = 256;
+const WORTH_A_WITNESS: usize = 4096;
+const WORTH_A_ROUND_TRIP: usize = 32 * 1024;
+/// Each change of slot costs the native guard two round trips, so a pipeline may have this many.
+const MOST_SLOTS: usize = 32;
+
 /// What a node allows.
 #[derive(Clone, Copy)]
 pub struct Allowed<'a> {
-    /// Whether its writes go through a ledger.
-    pub ledger: bool,
+    /// Whether it takes the Lua guard.
+    pub lua: bool,
+    /// Whether it takes the native guard.
+    pub native: bool,
+    /// Whether it runs that guard's witnesses.
+    pub witnesses: bool,
+    /// Finds a key's slot, if a transaction must stay in one.
+    pub slots: Option<fn(&[u8]) -> u16>,
+    /// Whether a slow guard is better than none, since no write may go bare.
+    pub insists: bool,
     /// Whether its connection speaks RESP3.
     pub resp3: bool,
     /// Whether it is one of a cluster's.
@@ -43,6 +59,8 @@ pub enum Way {
     Ungrouped,
     /// As a group in a batch.
     Group(Box<Group>),
+    /// As they are, in a native transaction.
+    Native,
 }
 
 impl Way {
@@ -76,8 +94,12 @@ pub enum Fallback {
     Script,
     /// The script's source was never seen.
     UnseenScript,
-    /// The server refused it inside Lua.
+    /// The server refused it behind a guard.
     Refused,
+    /// The server refused something that a blocking pop needs.
+    Pop,
+    /// It is on a dedicated connection, and no guard can go with it.
+    Dedicated,
 }
 
 /// How many of a pipeline's `commands` the next attempt takes, and how.
@@ -89,7 +111,9 @@ pub fn next(commands: &[Command<'_>], allowed: &Allowed<'_>) -> (usize, Way) {
     let reads = commands.iter().take_while(|c| !c.is_write() && c.blocks_for().is_none()).count();
     match commands {
         _ if reads == commands.len() => (reads, Way::Read),
-        [write] if allowed.ledger && is_ungrouped(write, allowed) => (1, Way::Ungrouped),
+        [write] if allowed.lua && is_ungrouped(write, allowed) && write.size() <= WORTH_A_PLACE => {
+            (1, Way::Ungrouped)
+        }
         _ => next_of_mixed(commands, reads, allowed),
     }
 }
@@ -100,17 +124,26 @@ fn is_ungrouped(command: &Command<'_>, allowed: &Allowed<'_>) -> bool {
 
 /// The same where the first `reads` commands are followed by one that writes or waits.
 fn next_of_mixed(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) -> (usize, Way) {
-    let waits = |it: &Command<'_>| it.blocks_for().is_some() || it.spec().has(Flags::URGENT);
-    let unblocked = commands.iter().take_while(|command| !waits(command));
     if waits(&commands[0]) {
         return (1, Way::Wait);
-    } else if !allowed.ledger {
-        let count = unblocked.count();
-        return (count, Way::bare(&commands[..count]));
+    } else if !allowed.lua {
+        return next_without_lua(commands, reads, allowed);
+    }
+    let (count, saved) = foreseen(commands, allowed);
+    if saved > price(allowed, count < commands.len()) {
+        return (count, Way::Native);
     }
 
-    let (mut group, mut count, mut bytes) = (Group::new(Mode::Pipeline), 0, 0);
+    let (mut group, mut unweighed) = (Group::new(Mode::Pipeline), count);
+    let (mut count, mut bytes) = (0, 0);
     for command in commands.iter().take(GROUP_COMMANDS) {
+        if count >= unweighed && command.size() > WORTH_A_PLACE {
+            let (length, saved) = foreseen(&commands[count..], allowed);
+            if saved > price(allowed, true) {
+                break;
+            }
+            unweighed = count + length;
+        }
         let Some(Ok(script)) = (!command.spec().has(Flags::APART)).then(|| fit(command, allowed))
         else {
             break;
@@ -132,10 +165,99 @@ fn next_of_mixed(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) 
         _ if reads > 0 => (reads, Way::Read),
         _ => {
             let unfit =
-                |command: &&Command<'_>| command.is_write() && fit(command, allowed).is_err();
-            (unblocked.take_while(unfit).count(), Way::Bare)
+                |it: &&Command<'_>| it.is_write() && !waits(it) && fit(it, allowed).is_err();
+            let count = commands.iter().take_while(unfit).count();
+            next_without_lua(&commands[..count], 0, allowed)
         }
     }
+}
+
+fn waits(command: &Command<'_>) -> bool {
+    command.blocks_for().is_some() || command.spec().has(Flags::URGENT)
+}
+
+fn next_without_lua(commands: &[Command<'_>], reads: usize, allowed: &Allowed<'_>) -> (usize, Way) {
+    let commands = &commands[..commands.iter().take_while(|it| !waits(it)).count()];
+    let scattered = |slot: fn(&[u8]) -> u16| {
+        let slots: Vec<_> = commands.iter().filter_map(|it| it.keys().next()).map(slot).collect();
+        slots.chunk_by(PartialEq::eq).nth(MOST_SLOTS).is_some()
+    };
+    if !allowed.insists && (!allowed.native || allowed.slots.is_some_and(scattered)) {
+        return (commands.len(), Way::bare(commands));
+    }
+    let fits_native = |command: &Command<'_>| allowed.native && fits_native(command);
+    match transaction(commands, allowed).take_while(|it| fits_native(it)).count() {
+        count if count > reads => (count, Way::Native),
+        _ if reads > 0 => (reads, Way::Read),
+        _ => {
+            let is_bare = |it: &&Command<'_>| it.is_write() && !fits_native(it);
+            (commands.iter().take_while(is_bare).count().max(1), Way::Bare)
+        }
+    }
+}
+
+/// The first of `commands`, as far as one native transaction has room for them.
+fn transaction<'s, 'c>(
+    commands: &'s [Command<'c>],
+    allowed: &Allowed<'_>,
+) -> impl Iterator<Item = &'s Command<'c>> + use<'s, 'c> {
+    let (slots, mut first, mut bytes) = (allowed.slots, None, 0);
+    commands.iter().take(GROUP_COMMANDS).take_while(move |command| {
+        let has_room = bytes < GROUP_BYTES;
+        bytes += command.size();
+        let stays = |slot: fn(&[u8]) -> u16| {
+            command.keys().all(|key| *first.get_or_insert(slot(key)) == slot(key))
+        };
+        has_room && slots.is_none_or(stays)
+    })
+}
+
+/// How many of `commands` the native guard can take with no reply at risk, and how many bytes'
+/// worth of the server's work that saves.
+fn foreseen(commands: &[Command<'_>], allowed: &Allowed<'_>) -> (usize, isize) {
+    let all = transaction(commands, allowed).map_while(|command| saving(command, allowed));
+    all.fold((0, 0), |(count, sum), saving| (count + 1, sum + saving))
+}
+
+fn saving(command: &Command<'_>, allowed: &Allowed<'_>) -> Option<isize> {
+    match Forecast::of(command).filter(|_| allowed.native)? {
+        Forecast::Ok => Some(command.size().saturating_sub(WORTH_A_PLACE) as isize),
+        _ => allowed.witnesses.then(|| command.size() as isize - WORTH_A_WITNESS as isize),
+    }
+}
+
+/// What the native guard must save. It may have to be armed for a slot, and to `split` a pipeline.
+fn price(allowed: &Allowed<'_>, split: bool) -> isize {
+    (WORTH_A_ROUND_TRIP * (usize::from(allowed.slots.is_some()) + usize::from(split))) as isize
+}
+
+/// Whether `command` is one for data, which does in a transaction what it does alone.
+fn fits_native(command: &Command<'_>) -> bool {
+    let spec = command.spec();
+    match command.class() {
+        Class::Read => !spec.has(Flags::NO_LUA.or(Flags::APART)) && !command.is_for_every_node(),
+        // A module's command that Lua refuses may well block.
+        Class::Bare if spec.has(Flags::UNLISTED) => false,
+        _ => is_data(command) && !matches!(spec.name, "migrate" | "restore-asking" | "pfdebug"),
+    }
+}
+
+/// Whether a transaction goes behind the native guard: because Lua can't have it, or to spare Lua.
+pub fn is_native(commands: &[Command<'_>], in_lua: bool, allowed: &Allowed<'_>) -> bool {
+    let one_slot = |slot: fn(&[u8]) -> u16| {
+        let mut slots = commands.iter().flat_map(Command::keys).map(slot);
+        slots.next().is_none_or(|first| slots.all(|slot| slot == first))
+    };
+    let saved = || commands.iter().map(|it| saving(it, allowed)).sum::<Option<isize>>();
+    let suits = |it: &Command<'_>| {
+        fits_native(it) || (it.arity_holds() && (!it.is_write() || it.spec().name == "select"))
+    };
+    allowed.native
+        && allowed.slots.is_none_or(one_slot)
+        && match in_lua {
+            true => saved().is_some_and(|saved| saved > price(allowed, false)),
+            false => commands.iter().all(suits),
+        }
 }
 
 /// The one group that runs `commands` whole or not at all, or else the place of the first command
@@ -152,19 +274,20 @@ pub fn atomic(commands: &[Command<'_>], allowed: &Allowed<'_>) -> Result<Group, 
     Ok(group)
 }
 
-/// Whether the promise is meant to cover `command`. Administration and blocking pops are at most
-/// once by their kind, and a command with a wrong arity does nothing.
+/// Whether the promise is meant to cover `command`. Administration is at most once by its kind, and
+/// a command with a wrong arity or timeout does nothing.
 pub fn is_meant_to_be_protected(command: &Command<'_>) -> bool {
+    is_data(command) && command.blocks_for().is_none_or(|time| !time.is_zero())
+}
+
+fn is_data(command: &Command<'_>) -> bool {
     let spec = command.spec();
-    let is_data = match spec.class {
+    let writes = match spec.class {
         Class::Write | Class::Script => command.is_write(),
         Class::Bare => spec.takes_keys() || spec.name == "migrate",
         Class::Read | Class::State => false,
     };
-    is_data
-        && !spec.has(Flags::CONTAINER)
-        && command.arity_holds()
-        && command.blocks_for().is_none()
+    writes && !spec.has(Flags::CONTAINER) && command.arity_holds()
 }
 
 /// Whether `command` does in a batch what it does bare, and its script if it has one.

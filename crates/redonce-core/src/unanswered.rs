@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use crate::ledger::Refusal;
 
 /// What the core itself can see go wrong.
@@ -22,6 +24,8 @@ pub enum Symptom {
     HalfDone(String),
     /// The write ran, and its reply was not kept.
     ReplyNotKept,
+    /// The write ran behind the native guard, which could not know its reply.
+    ReplyUnrecorded,
     /// The ledger is gone, so nothing shows whether the write ran.
     LedgerGone,
 }
@@ -51,6 +55,8 @@ pub enum Fate<R> {
     Unknown(R),
     /// It did not run, because the ledger or Lua would not have it.
     Refused(Refusal),
+    /// It did not run: a `MULTI` would not take all its commands, and gave them these replies.
+    Aborted(Bytes),
     /// It did not run: the server answered "not here" or "not now", in these words.
     Deferred(String),
     /// It changed nothing, and nothing failed it: its connection or its node was replaced.

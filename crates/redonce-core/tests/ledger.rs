@@ -15,7 +15,7 @@ impl Wire {
     fn open(&mut self, key: &str) -> Ledger {
         let (mut request, settings) = (Vec::new(), support::ledger_settings());
         let (ledger, _) = Ledger::open(&mut request, key.into(), &settings, false, Instant::now());
-        Ledger::opened(&self.exchange(&request)).unwrap();
+        ledger.opened(&self.exchange(&request)).unwrap();
         ledger
     }
 
@@ -26,7 +26,7 @@ impl Wire {
     fn settle(&mut self, ledger: &Ledger, batches: &[BatchId]) -> Vec<Verdict> {
         let mut request = Vec::new();
         ledger.write_settle(&mut request, batches);
-        ledger::verdicts(&self.exchange(&request), batches).unwrap()
+        ledger.verdicts(&self.exchange(&request), batches).unwrap()
     }
 }
 

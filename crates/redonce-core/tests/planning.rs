@@ -34,12 +34,27 @@ impl Scripts for Named {
     }
 }
 
-const PROTECTED: Allowed<'_> =
-    Allowed { ledger: true, resp3: false, clustered: false, scripts: &Named };
+const PROTECTED: Allowed<'_> = Allowed {
+    lua: true,
+    native: true,
+    witnesses: true,
+    slots: None,
+    insists: false,
+    resp3: false,
+    clustered: false,
+    scripts: &Named,
+};
+const NO_LUA: Allowed<'_> = Allowed { lua: false, witnesses: false, ..PROTECTED };
+const NEITHER: Allowed<'_> = Allowed { native: false, ..NO_LUA };
+/// A key's first letter is its slot.
+const SLOTS: Option<fn(&[u8]) -> u16> = Some(|key| key[0].into());
 
 /// Every step of a pipeline, as how many commands go in which way.
 fn steps(text: &str, allowed: &Allowed<'_>) -> String {
-    let (commands, mut steps) = (commands(text), Vec::new());
+    let value = |kilobytes: usize| "v".repeat(kilobytes * 1000);
+    let text =
+        text.replace("1KB", &value(1)).replace("8KB", &value(8)).replace("100KB", &value(100));
+    let (commands, mut steps) = (commands(&text), Vec::new());
     let mut open = &commands[..];
     while !open.is_empty() {
         let (count, way) = plan::next(open, allowed);
@@ -64,18 +79,18 @@ fn a_pipeline_goes_in_as_few_steps_as_its_kinds_allow() {
         ("INCR a; INFO; INCR a", "1 Ungrouped, 1 Read, 1 Ungrouped"),
         ("GET a; INFO; INCR a", "2 Read, 1 Ungrouped"),
         ("INCR a; RANDOMKEY; XINFO GROUPS x", "1 Ungrouped, 2 Read"),
-        ("GET a; FCALL f 0; FLUSHALL; GET a", "1 Read, 2 Bare, 1 Read"),
+        ("GET a; FCALL f 0; FLUSHALL; GET a", "1 Read, 1 Native, 1 Bare, 1 Read"),
         ("INCR a; BLPOP a 2; BLPOP b 0.5", "1 Ungrouped, 1 Wait, 1 Wait"),
         ("GET a; XREAD BLOCK 9 STREAMS s $", "1 Read, 1 Wait"),
         ("SORT a", "1 Read"),
         ("SORT a STORE b", "1 Ungrouped"),
         ("JSON.SET a $ 1", "1 Group"),
-        (&long, "1 Bare"),
+        (&long, "1 Native"),
         ("EVALSHA own1 0; INCR a; EVALSHA own1 0", "3 Group"),
         ("EVALSHA own1 0; EVALSHA own2 0", "1 Group, 1 Group"),
         ("EVALSHA new 0; EVALSHA own1 0; EVALSHA newer 0", "3 Group with 2 inline"),
-        ("EVALSHA unseen 0", "1 Bare"),
-        ("EVAL return(_G) 0", "1 Bare"),
+        ("EVALSHA unseen 0", "1 Native"),
+        ("EVAL return(_G) 0", "1 Native"),
     ] {
         assert_eq!(steps(text, &PROTECTED), expected, "{text:.60}");
     }
@@ -85,14 +100,56 @@ fn a_pipeline_goes_in_as_few_steps_as_its_kinds_allow() {
 #[test]
 fn what_a_node_allows_changes_the_plan() {
     for (allowed, text, expected) in [
-        (Allowed { ledger: false, ..PROTECTED }, "GET a; INCR a; BLPOP a 1", "2 Bare, 1 Wait"),
-        (Allowed { ledger: false, ..PROTECTED }, "GET a; BLPOP a 1", "1 Read, 1 Wait"),
+        (NEITHER, "GET a; INCR a; BLPOP a 1", "2 Bare, 1 Wait"),
+        (Allowed { insists: true, ..NEITHER }, "GET a; INCR a", "1 Read, 1 Bare"),
+        (NO_LUA, "GET a; INCR a; INFO; FLUSHALL; INCR a", "2 Native, 1 Read, 1 Bare, 1 Native"),
+        (
+            Allowed { slots: SLOTS, ..NO_LUA },
+            "INCR a; INCR a2; INCR b; DEL a b",
+            "2 Native, 1 Native, 1 Bare",
+        ),
+        (Allowed { native: false, ..PROTECTED }, "SET a 100KB; FCALL f 0", "1 Ungrouped, 1 Bare"),
+        (Allowed { witnesses: false, ..PROTECTED }, "RPUSH a 100KB", "1 Ungrouped"),
+        (Allowed { slots: SLOTS, ..PROTECTED }, "SET a 8KB", "1 Ungrouped"),
+        (Allowed { slots: SLOTS, ..PROTECTED }, "SET a 100KB; SET b 100KB", "1 Native, 1 Native"),
+        (NEITHER, "GET a; BLPOP a 1", "1 Read, 1 Wait"),
         (Allowed { resp3: true, ..PROTECTED }, "ZINCRBY z 1 m", "1 Group"),
         (PROTECTED, "INCR a; DBSIZE", "2 Group"),
         (Allowed { clustered: true, ..PROTECTED }, "INCR a; DBSIZE", "1 Ungrouped, 1 Read"),
     ] {
         assert_eq!(steps(text, &allowed), expected, "{text}");
     }
+}
+
+#[test]
+fn a_large_write_goes_natively_where_its_reply_is_foreseen_and_that_pays() {
+    for (text, expected) in [
+        ("SET a v", "1 Ungrouped"),
+        ("SET a 1KB", "1 Native"),
+        ("SET a 1KB EX 9; SET b v; MSET c v d v", "3 Native"),
+        ("SET a 1KB NX", "1 Ungrouped"),
+        ("SET a 8KB PX 9 NX", "1 Native"),
+        ("HSET a f 100KB; EXPIRE a 9", "2 Native"),
+        ("SET a 1KB; INCR n", "2 Group"),
+        ("INCR n; SET a 1KB", "2 Group"),
+        ("INCR n; SET a 100KB; GET a; INCR n", "1 Ungrouped, 1 Native, 2 Group"),
+        ("GET a; RPUSH a 100KB", "1 Read, 1 Native"),
+        ("SET a 100KB GET", "1 Ungrouped"),
+        ("SET a 100KB EX 0", "1 Ungrouped"),
+        ("SET a 100KB EX 9 PX 9", "1 Ungrouped"),
+        ("MSET a 100KB b", "1 Ungrouped"),
+        ("XADD a * f 100KB", "1 Ungrouped"),
+    ] {
+        assert_eq!(steps(text, &PROTECTED), expected, "{text}");
+    }
+}
+
+#[test]
+fn without_lua_a_pipeline_over_many_slots_goes_bare_unless_none_may() {
+    let text = ["INCR a; INCR b"; 20].join("; ");
+    let allowed = Allowed { slots: SLOTS, ..NO_LUA };
+    assert_eq!(steps(&text, &allowed), "40 Bare");
+    assert_eq!(steps(&text, &Allowed { insists: true, ..allowed }), ["1 Native"; 40].join(", "));
 }
 
 #[test]
@@ -113,9 +170,9 @@ fn a_transaction_is_one_group_or_names_the_command_that_rules_it_out() {
 
 #[test]
 fn only_data_writes_count_as_unprotected() {
-    let all = "INCR a; FCALL f 0; EVALSHA x 0; GET a; INCR; FLUSHALL; CONFIG SET a b; BLPOP a 1";
+    let all = "INCR a; FCALL f 0; EVALSHA x 0; GET a; INCR; FLUSHALL; CONFIG SET a b; BLPOP a 1; BLPOP a x";
     let counted: Vec<_> = commands(all).iter().map(plan::is_meant_to_be_protected).collect();
-    assert_eq!(counted, [true, true, true, false, false, false, false, false]);
+    assert_eq!(counted, [true, true, true, false, false, false, false, true, false]);
 }
 
 #[test]
@@ -178,8 +235,8 @@ fn each_fate_has_its_next_step() {
         ),
         (Fate::Deferred("BUSY".into()), USUAL, Next::Retry(busy.clone(), ms(100), Price::Budget)),
         (refused("BUSY"), USUAL, Next::Retry(busy, ms(100), Price::Budget)),
-        (refused("NOPERM slot"), cluster, Next::Bare(Refusal::plain("NOPERM slot"))),
-        (refused("a non local key"), USUAL, Next::Bare(Refusal::plain("a non local key"))),
+        (refused("NOPERM slot"), cluster, Next::FallBack(Refusal::plain("NOPERM slot"))),
+        (refused("a non local key"), USUAL, Next::FallBack(Refusal::plain("a non local key"))),
         (refused("a non local key"), cluster, Next::Detour),
     ] {
         assert_eq!(history().judge(fate.clone(), now), expected, "{fate:?}");

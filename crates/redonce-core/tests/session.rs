@@ -3,6 +3,8 @@
 //! The test is the session's host, its clock and its network. It holds every byte until the seed
 //! says to deliver it: at once, in part, long after its connection has gone, or never.
 //!
+//! As in a node, one session has the Lua guard, and settles for another that has the native one.
+//!
 //! Each write pushes its caller's number onto one list, which is the record of what really ran.
 
 mod support;
@@ -16,7 +18,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use redonce_core::{
     command::Command,
-    ledger,
+    ledger::{self, Guard, native},
     resp::{self, Scanner},
     session::{Caller, ConnectionId, Event, Kind, Payload, Session, Settings, Terms, Ticket},
     unanswered::{Fate, Price, Symptom},
@@ -25,7 +27,7 @@ use redonce_testkit::Server;
 use support::Wire;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
-const CALLS: u32 = 60;
+const CALLS: u32 = 90;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Who {
@@ -39,18 +41,41 @@ impl Caller for Who {
     }
 }
 
+/// What a call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum What {
+    Read,
+    Bare,
+    InLua,
+    /// With a `SET` after its push, as a pipeline has.
+    Witnessed,
+    Unwitnessed,
+    /// With a command that the server won't queue, which aborts the others' transaction.
+    Unsound,
+}
+
+impl What {
+    /// Which session takes it.
+    fn side(self) -> usize {
+        usize::from(!matches!(self, Self::Read | Self::Bare | Self::InLua))
+    }
+}
+
 /// What a write's caller has been given to believe.
 #[derive(Debug)]
 enum Told {
     /// With the list's length after its push.
     Ran(usize),
+    RanWithNoReply,
     NotExecuted,
     Unknown,
 }
 
 /// The bytes of one connection, at each point of their way.
-#[derive(Default)]
 struct Pipe {
+    side: usize,
+    id: ConnectionId,
+    wire: Wire,
     unwritten: Vec<u8>,
     written: u64,
     requests: BytesMut,
@@ -64,22 +89,23 @@ struct Pipe {
 type Tally = BTreeMap<&'static str, usize>;
 
 struct World<'a> {
+    server: &'a Server,
     wire: &'a mut Wire,
     tally: &'a mut Tally,
-    /// Whether the fence reaches the server as it was written.
-    fences: bool,
+    /// The session whose fences are made harmless on their way, if any.
+    unfenced: Option<usize>,
     /// Whether ledgers and receipts are taken away now and then.
     flushes: bool,
     rng: fastrand::Rng,
     now: Instant,
-    session: Session<Who, Symptom>,
-    pipes: Vec<(ConnectionId, Pipe)>,
-    /// Requests of closed connections that are still in the network.
-    late: Vec<BytesMut>,
+    sessions: [Session<Who, Symptom>; 2],
+    pipes: Vec<Pipe>,
+    /// Closed connections whose requests are still in the network.
+    late: Vec<Pipe>,
     keys: Cell<u32>,
-    unstarted: Vec<(u32, Kind)>,
-    waiting: BTreeMap<Who, (Ticket, Kind)>,
-    doubts: Vec<ConnectionId>,
+    unstarted: Vec<(u32, What)>,
+    waiting: BTreeMap<Who, (Ticket, What)>,
+    doubts: Vec<(usize, ConnectionId)>,
     told: BTreeMap<u32, Told>,
 }
 
@@ -88,48 +114,72 @@ impl World<'_> {
         *self.tally.entry(what).or_default() += 1;
     }
 
-    fn submit(&mut self, who: Who, kind: Kind, encode: impl FnOnce(&mut Vec<u8>)) {
+    fn submit(&mut self, who: Who, what: What, encode: impl FnOnce(&mut Vec<u8>)) {
+        let kind = match (who, what) {
+            (Who::Settler(_), _) => Kind::Settle,
+            (_, What::Read) => Kind::Read,
+            (_, What::Bare) => Kind::Bare,
+            _ => Kind::Protected,
+        };
         let timeout = if self.rng.u8(..8) == 0 { TIMEOUT / 10 } else { TIMEOUT };
         let (retries, deadline) = (self.rng.u32(..3), self.now + self.rng.u32(2..8) * TIMEOUT);
         let (asking, routed, flushes, weight) = (false, false, false, 1);
         let terms = Terms { kind, asking, routed, flushes, weight, retries, timeout, deadline };
-        let ticket = self.session.submit(terms, who, |payload: &mut Payload| {
+        let ticket = self.sessions[what.side()].submit(terms, who, |payload: &mut Payload| {
             encode(&mut payload.bytes);
             payload.replies = 1;
         });
-        self.waiting.insert(who, (ticket, kind));
+        self.waiting.insert(who, (ticket, what));
     }
 
     fn start_call(&mut self) -> Option<u32> {
-        let (call, kind) = self.unstarted.pop()?;
+        let (call, what) = self.unstarted.pop()?;
         let name = call.to_string();
-        let push = [b"RPUSH", &b"ran"[..], name.as_bytes()];
-        self.submit(Who::Call(call), kind, |out| match kind {
-            Kind::Protected => ledger::write_ungrouped(out, &Command::new(push)),
-            Kind::Bare => resp::write_command(out, &push),
-            _ => resp::write_command(out, &[b"ECHO", name.as_bytes()]),
+        let push = Command::new([b"RPUSH", &b"ran"[..], name.as_bytes()]);
+        let then =
+            |line: &'static str| [push.clone(), Command::new(line.split(' ').map(str::as_bytes))];
+        self.submit(Who::Call(call), what, |out| match what {
+            What::Read => resp::write_command(out, &[b"ECHO", name.as_bytes()]),
+            What::Bare => resp::write_command(out, push.args()),
+            What::InLua => ledger::write_ungrouped(out, &push),
+            What::Witnessed => native::write_item(out, &then("SET k v"), true, false),
+            What::Unwitnessed => native::write_item(out, &then("SET k v")[..1], false, false),
+            What::Unsound => native::write_item(out, &then("SET k"), true, false),
         });
         Some(call)
     }
 
     /// A caller gives up. If nothing can have been sent for it, it relies on that.
     fn cancel(&mut self, call: u32, told: Told) {
-        let Some((ticket, kind)) = self.waiting.remove(&Who::Call(call)) else { return };
-        self.session.cancel(ticket);
-        self.told.extend((kind != Kind::Read).then_some((call, told)));
+        let Some((ticket, what)) = self.waiting.remove(&Who::Call(call)) else { return };
+        self.sessions[what.side()].cancel(ticket);
+        self.told.extend((what != What::Read).then_some((call, told)));
         self.count("cancelled");
     }
 
-    fn call_ended(&mut self, call: u32, kind: Kind, ending: Result<Bytes, Fate<Symptom>>) {
+    fn call_ended(&mut self, call: u32, what: What, ending: Result<Bytes, Fate<Symptom>>) {
         let told = match ending {
-            Ok(reply) if kind == Kind::Read => {
+            Ok(reply) if what == What::Read => {
                 let own = call.to_string();
                 return assert_eq!(resp::blob(&reply), Some(own.as_bytes()), "another's reply");
             }
-            Ok(reply) => Told::Ran(resp::integer(&reply).expect("another's reply") as usize),
+            Ok(reply) => {
+                assert_eq!(reply.ends_with(b"+OK\r\n"), what == What::Witnessed, "another's reply");
+                Told::Ran(resp::integer(&reply).expect("another's reply") as usize)
+            }
+            Err(Fate::Aborted(_)) => {
+                assert_eq!(what, What::Unsound, "another's mistake");
+                self.count("aborted");
+                Told::NotExecuted
+            }
+            Err(Fate::Unknown(Symptom::ReplyUnrecorded)) => {
+                assert_eq!(what, What::Unwitnessed, "a witness was overlooked");
+                self.count("ran with no reply");
+                Told::RanWithNoReply
+            }
             Err(Fate::Unknown(why)) => {
                 assert!(why != Symptom::LedgerGone || self.flushes, "a receipt was overlooked");
-                assert_ne!(kind, Kind::Read, "a read is never unknown");
+                assert_ne!(what, What::Read, "a read is never unknown");
                 self.count("unknown");
                 Told::Unknown
             }
@@ -137,62 +187,73 @@ impl World<'_> {
             Err(_) if self.rng.u8(..5) == 0 => Told::NotExecuted,
             Err(_) => {
                 self.count("reissued");
-                return self.unstarted.push((call, kind));
+                return self.unstarted.push((call, what));
             }
         };
-        self.told.extend((kind != Kind::Read).then_some((call, told)));
+        self.told.extend((what != What::Read).then_some((call, told)));
     }
 
     fn inquire(&mut self, doubt: u32) {
-        let Some(request) = self.session.next_inquiry(self.doubts[doubt as usize], self.now) else {
-            return;
-        };
-        let mut request = String::from_utf8(request).unwrap();
-        if !self.fences && request.contains("PEXPIRE") {
-            // Deleting the ledger would fence it too.
-            request = "*1\r\n$4\r\nPING\r\n".into();
-        } else if !self.fences {
-            request = request.replace("'hdel', ledger, 'live'", "'hdel', ledger, 'none'");
+        let (side, id) = self.doubts[doubt as usize];
+        let Some(mut request) = self.sessions[side].next_inquiry(id, self.now) else { return };
+        if self.unfenced == Some(side) {
+            let words: Vec<_> =
+                resp::words(&request).map(|it| str::from_utf8(it).unwrap()).collect();
+            let source = words[1].replace("'hdel', ledger, 'live'", "'hdel', ledger, 'none'");
+            let words = match words[0] {
+                "EVAL" => [&["EVAL", &source], &words[2..]].concat(),
+                "GETEX" => vec!["GET", words[1]],
+                // Deleting the ledger would fence it too.
+                _ => vec!["PING"],
+            };
+            let mut harmless = Vec::new();
+            resp::write_command(
+                &mut harmless,
+                &words.iter().map(|it| it.as_bytes()).collect::<Vec<_>>(),
+            );
+            request = harmless;
         }
-        self.submit(Who::Settler(doubt), Kind::Settle, |out| out.extend(request.bytes()));
+        self.submit(Who::Settler(doubt), What::Read, |out| out.extend(request));
     }
 
     /// Does what a host must after anything has happened.
-    fn attend(&mut self) {
-        while let Some(event) = self.session.poll_event() {
+    fn attend(&mut self, side: usize) {
+        while let Some(event) = self.sessions[side].poll_event() {
             match event {
                 Event::Retired(id) => {
-                    self.pipes
-                        .iter_mut()
-                        .filter(|it| it.0 == id)
-                        .for_each(|it| it.1.unwritten.clear());
+                    let pipes = self.pipes.iter_mut();
+                    pipes
+                        .filter(|it| (it.side, it.id) == (side, id))
+                        .for_each(|it| it.unwritten.clear());
                     self.count("retired");
                 }
                 Event::Closed(id) => {
-                    let (_, pipe) = self.pipes.extract_if(.., |it| it.0 == id).next().unwrap();
-                    self.late.extend(Some(pipe.requests).filter(|_| self.rng.u8(..8) > 0));
+                    let pipe =
+                        self.pipes.extract_if(.., |it| (it.side, it.id) == (side, id)).next();
+                    self.late.extend(pipe.filter(|_| self.rng.u8(..8) > 0));
                 }
                 Event::Doubt(id, _) => {
-                    self.doubts.push(id);
+                    self.doubts.push((side, id));
                     self.inquire(self.doubts.len() as u32 - 1);
                 }
                 Event::Lost(Symptom::Silence) => self.count("stalled"),
-                Event::Recovered(_) => self.count("recovered"),
+                Event::Recovered(_) => self.count(["recovered", "recovered natively"][side]),
                 _ => {}
             }
         }
         let mut ended = Vec::new();
-        self.session.poll_ended(&mut ended);
+        self.sessions[side].poll_ended(&mut ended);
         for who in ended {
-            let Some((ticket, kind)) = self.waiting.remove(&who) else { continue };
-            let ending = self.session.collect(ticket, &who).expect("it was said to have ended");
+            let Some((ticket, what)) = self.waiting.remove(&who) else { continue };
+            let ending =
+                self.sessions[side].collect(ticket, &who).expect("it was said to have ended");
             match (who, ending) {
                 (Who::Call(call), ending) => {
-                    self.call_ended(call, kind, ending.map_err(|it| it.fate))
+                    self.call_ended(call, what, ending.map_err(|it| it.fate))
                 }
                 (Who::Settler(doubt), ending) => {
-                    if let Ok(reply) = ending {
-                        self.session.handle_inquiry(self.doubts[doubt as usize], &reply, None);
+                    if let (Ok(reply), (side, id)) = (ending, self.doubts[doubt as usize]) {
+                        self.sessions[side].handle_inquiry(id, &reply, None);
                     }
                     self.inquire(doubt);
                 }
@@ -200,31 +261,32 @@ impl World<'_> {
         }
     }
 
-    /// Gives the server the first whole request of `requests`.
-    fn deliver(wire: &mut Wire, requests: &mut BytesMut) -> Option<Bytes> {
-        Some(wire.exchange(&Scanner::default().take(requests).unwrap()?))
+    /// Gives the server the first whole request in `pipe`.
+    fn deliver(pipe: &mut Pipe) -> Option<Bytes> {
+        Some(pipe.wire.exchange(&Scanner::default().take(&mut pipe.requests).unwrap()?))
     }
 
     /// Moves one connection's bytes one stage on: mostly all of them, and at times a part.
     fn carry(&mut self, at: usize) {
-        let Self { session, rng, now, wire, keys, .. } = self;
-        let (id, pipe) = &mut self.pipes[at];
+        let Self { sessions, rng, now, keys, pipes, .. } = self;
+        let pipe = &mut pipes[at];
+        let (id, session) = (pipe.id, &mut sessions[pipe.side]);
         let flows = pipe.stalled_until.is_none_or(|until| until <= *now);
         let (stage, whole, cut) = (rng.u8(..4), rng.u8(..4) > 0, rng.usize(..));
         let some_of = |length: usize| if whole { length } else { cut % (length + 1) };
         match stage {
             0 if pipe.unwritten.is_empty() => {
-                let new_key = || Ok(format!("ledger:{}", keys.replace(keys.get() + 1)).into());
-                session.poll_transmit(*id, &mut pipe.unwritten, &new_key, *now);
+                let new_key = |_| Ok(format!("ledger:{}", keys.replace(keys.get() + 1)).into());
+                session.poll_transmit(id, &mut pipe.unwritten, &new_key, *now);
             }
             0 | 1 => {
                 let count = some_of(pipe.unwritten.len());
                 pipe.requests.extend(pipe.unwritten.drain(..count));
                 pipe.written += count as u64;
-                session.handle_written(*id, pipe.written, *now);
+                session.handle_written(id, pipe.written, *now);
             }
             2 if flows => {
-                while let Some(reply) = Self::deliver(wire, &mut pipe.requests) {
+                while let Some(reply) = Self::deliver(pipe) {
                     pipe.replies.extend(reply);
                     if !whole {
                         break;
@@ -233,7 +295,7 @@ impl World<'_> {
             }
             3 if flows => {
                 pipe.input.extend(pipe.replies.split_to(some_of(pipe.replies.len())));
-                session.handle_input(*id, &mut pipe.input, rng.bool(), *now);
+                session.handle_input(id, &mut pipe.input, rng.bool(), *now);
             }
             _ => {}
         }
@@ -241,26 +303,42 @@ impl World<'_> {
 
     fn pass_time(&mut self, time: Duration) {
         self.now += time;
-        if self.session.poll_timeout().is_some_and(|due| due <= self.now) {
-            self.session.handle_timeout(self.now);
+        for session in &mut self.sessions {
+            if session.poll_timeout().is_some_and(|due| due <= self.now) {
+                session.handle_timeout(self.now);
+            }
         }
     }
 
     fn dial(&mut self) {
-        if self.session.wants_connection().is_none() {
+        let side = self.rng.usize(..2);
+        let session = &mut self.sessions[side];
+        if session.wants_connection().is_none() {
             return;
         }
         if self.rng.u8(..8) == 0 {
-            self.session.handle_unreachable(Symptom::Silence);
+            session.handle_unreachable(Symptom::Silence);
         } else {
-            let id = self.session.handle_connected(false, b"spare", self.now);
-            self.pipes.push((id, Pipe::default()));
+            let id = session.handle_connected(false, b"spare", self.now);
+            let (unwritten, written, requests, replies, input) = Default::default();
+            let (wire, stalled_until) = (Wire::to(self.server), None);
+            self.pipes.push(Pipe {
+                side,
+                id,
+                wire,
+                unwritten,
+                written,
+                requests,
+                replies,
+                input,
+                stalled_until,
+            });
         }
     }
 
     fn deliver_late(&mut self) {
         let Some(at) = self.rng.choice(0..self.late.len()) else { return };
-        match Self::deliver(self.wire, &mut self.late[at]) {
+        match Self::deliver(&mut self.late[at]) {
             Some(_) => self.count("late requests"),
             None => drop(self.late.remove(at)),
         }
@@ -280,17 +358,17 @@ impl World<'_> {
         let pipe = self.rng.choice(0..self.pipes.len());
         match (self.rng.u16(..1000), pipe) {
             (0..8, Some(at)) => {
-                self.session.handle_closed(
-                    self.pipes[at].0,
+                self.sessions[self.pipes[at].side].handle_closed(
+                    self.pipes[at].id,
                     Symptom::Garbled("cut".into()),
                     self.now,
                 );
                 self.count("cut");
             }
             (8..16, Some(at)) => {
-                self.pipes[at].1.stalled_until = Some(self.now + self.rng.u32(1..40) * TIMEOUT / 8)
+                self.pipes[at].stalled_until = Some(self.now + self.rng.u32(1..40) * TIMEOUT / 8)
             }
-            (16..18, _) => self.session.handle_superseded(self.now),
+            (16..18, _) => self.sessions.iter_mut().for_each(|it| it.handle_superseded(self.now)),
             (18..24, _) if self.flushes => self.flush(),
             (24..28, _) => {
                 self.start_call().into_iter().for_each(|it| self.cancel(it, Told::NotExecuted))
@@ -310,7 +388,8 @@ impl World<'_> {
             (_, Some(at)) => self.carry(at),
             (_, None) => {}
         }
-        self.attend();
+        // The first may settle for the second, which may need the first for that.
+        [0, 1].into_iter().for_each(|side| self.attend(side));
     }
 
     /// Runs until every call has ended and every doubt is settled, then lets all that is left arrive.
@@ -322,9 +401,9 @@ impl World<'_> {
             }
             self.step();
         }
-        for (_, mut pipe) in self.pipes.drain(..) {
-            pipe.requests.extend(pipe.unwritten);
-            self.late.push(pipe.requests);
+        for mut pipe in self.pipes.drain(..) {
+            pipe.requests.extend(pipe.unwritten.drain(..));
+            self.late.push(pipe);
         }
         while !self.late.is_empty() {
             self.deliver_late();
@@ -340,6 +419,7 @@ impl World<'_> {
             let runs = list.iter().filter(|ran| *ran == call).count();
             let holds = match told {
                 Told::Ran(length) => runs == 1 && list.get(length - 1) == Some(call),
+                Told::RanWithNoReply => runs == 1,
                 Told::NotExecuted => runs == 0,
                 Told::Unknown => runs <= 1,
             };
@@ -349,24 +429,37 @@ impl World<'_> {
     }
 }
 
-fn explore(seeds: u64, fences: bool) -> (Vec<String>, Tally) {
+fn explore(seeds: u64, unfenced: Option<usize>) -> (Vec<String>, Tally) {
     let server = Server::start();
     let (mut wire, mut tally, mut falsehoods) = (Wire::to(&server), Tally::new(), Vec::new());
     for seed in 0..seeds {
         wire.run(&[b"FLUSHALL"]);
         let mut rng = fastrand::Rng::with_seed(seed);
-        let kinds = [Kind::Protected, Kind::Protected, Kind::Protected, Kind::Read, Kind::Bare];
-        let ledger = support::ledger_settings();
-        let settings = Settings { timeout: TIMEOUT, ledger, gathers: rng.bool(), replica: false };
+        let kinds = [[What::InLua; 6], [What::Witnessed; 6]].concat();
+        let rarer = [
+            What::Read,
+            What::Read,
+            What::Bare,
+            What::Unwitnessed,
+            What::Unwitnessed,
+            What::Unsound,
+        ];
+        let kinds = [&kinds[..], &rarer].concat();
+        let sessions =
+            [(Guard::Lua, rng.bool()), (Guard::Native, false)].map(|(guard, gathers)| {
+                let ledger = ledger::Settings { guard, ..support::ledger_settings() };
+                Session::new(Settings { timeout: TIMEOUT, ledger, gathers, replica: false })
+            });
         let mut world = World {
+            server: &server,
             wire: &mut wire,
             tally: &mut tally,
-            fences,
-            flushes: seed % 2 == 0 || !fences,
-            unstarted: (0..CALLS).map(|call| (call, rng.choice(kinds).unwrap())).collect(),
+            unfenced,
+            flushes: seed % 2 == 0 || unfenced.is_some(),
+            unstarted: (0..CALLS).map(|call| (call, *rng.choice(&kinds).unwrap())).collect(),
             rng,
             now: Instant::now(),
-            session: Session::new(settings),
+            sessions,
             pipes: Vec::new(),
             late: Vec::new(),
             keys: Cell::new(0),
@@ -386,14 +479,16 @@ fn explore(seeds: u64, fences: bool) -> (Vec<String>, Tally) {
 #[test]
 fn no_schedule_repeats_a_write_tells_an_untruth_or_swaps_a_reply() {
     let seeds = std::env::var("REDONCE_SEEDS").map_or(400, |seeds| seeds.parse().unwrap());
-    let (falsehoods, tally) = explore(seeds, true);
+    let (falsehoods, tally) = explore(seeds, None);
     assert_eq!(falsehoods, [""; 0]);
     println!("{tally:?}");
-    assert!(tally.len() == 9 && tally.values().all(|&count| count >= 100), "too few: {tally:?}");
+    assert!(tally.len() == 12 && tally.values().all(|&count| count >= 100), "too few: {tally:?}");
 }
 
 #[test]
-fn without_the_fence_the_same_schedules_repeat_writes() {
-    let (falsehoods, _) = explore(100, false);
-    assert!(falsehoods.iter().any(|text| text.ends_with("ran 2 times")), "{falsehoods:?}");
+fn without_either_fence_the_same_schedules_repeat_writes() {
+    for side in [0, 1] {
+        let (falsehoods, _) = explore(150, Some(side));
+        assert!(falsehoods.iter().any(|it| it.ends_with("ran 2 times")), "{side}: {falsehoods:?}");
+    }
 }

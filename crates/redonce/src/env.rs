@@ -9,6 +9,7 @@ use crate::{
     config::{Config, PoolSettings},
     net::Connector,
     observe::Observer,
+    waiters::Waiters,
 };
 
 pub(crate) struct Env {
@@ -16,6 +17,7 @@ pub(crate) struct Env {
     pub(crate) settings: PoolSettings,
     pub(crate) connector: Connector,
     pub(crate) observer: Arc<Observer>,
+    pub(crate) waiters: Waiters,
     thread: Option<Thread>,
     /// Cancelled when the pool takes no more calls.
     pub(crate) closing: CancellationToken,
@@ -32,7 +34,16 @@ impl Env {
     ) -> io::Result<Self> {
         let thread = settings.own_runtime.then(Thread::start).transpose()?;
         let (closing, stop) = (CancellationToken::new(), CancellationToken::new());
-        Ok(Self { config, settings, connector, observer, thread, closing, stop })
+        Ok(Self {
+            config,
+            settings,
+            connector,
+            observer,
+            waiters: Waiters::default(),
+            thread,
+            closing,
+            stop,
+        })
     }
 
     /// Runs `task` on the pool's runtime, or else on the caller's.

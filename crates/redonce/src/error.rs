@@ -90,6 +90,8 @@ causes! {
     Refused = "refused", None;
     /// The client was shut down.
     Closed = "client closed", None;
+    /// The write ran, once. Its reply was lost, and was not one that the ledger could record.
+    ReplyLost = "ran, but its reply was lost", Some(Other);
 }
 
 impl Cause {
@@ -150,6 +152,7 @@ impl From<Symptom> for Reason {
                 Cause::ReceiptLost,
                 "it ran, but its reply was not kept, as with one over `max_receipt_bytes`",
             ),
+            Symptom::ReplyUnrecorded => Cause::ReplyLost.into(),
             Symptom::LedgerGone => {
                 Self::new(Cause::ReceiptLost, "its ledger is gone from the server")
             }

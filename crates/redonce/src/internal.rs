@@ -166,6 +166,11 @@ impl Gateway {
         is_cluster(&self.0)
     }
 
+    /// Whether no write to data may go bare.
+    pub fn insists(&self) -> bool {
+        self.0.pool.env.settings.insists()
+    }
+
     /// Whether redonce keeps `key` for itself.
     pub fn owns(&self, key: &[u8]) -> bool {
         OwnKeys::of(self.0.config()).contains(key)
@@ -200,12 +205,7 @@ impl Gateway {
     pub async fn transaction(&self, commands: &[Command<'_>]) -> Answer {
         Ok(match typed(self.0.call().transaction(commands).await)? {
             Committed::Transcript(mut frames) => frames.pop().unwrap_or_default(),
-            Committed::Replies(replies) => {
-                let mut out = Vec::new();
-                redonce_core::resp::write_header(&mut out, b'*', replies.len());
-                replies.iter().for_each(|reply| out.extend_from_slice(reply));
-                out.into()
-            }
+            Committed::Replies(replies) => redonce_core::resp::array(&replies),
         })
     }
 
@@ -216,7 +216,10 @@ impl Gateway {
 
     /// A dedicated connection to the primary that has `key`, or to any.
     pub async fn reserve(&self, key: Option<&[u8]>) -> Result<Reserved, NoReply> {
-        typed(dedicated::Reservation::open(&self.0, key).await).map(Reserved)
+        let mut reservation = typed(dedicated::Reservation::open(&self.0, key).await)?;
+        // The proxy's client was told OK long ago. Were it refused now, its commands would run.
+        reservation.multi_goes_ahead = true;
+        Ok(Reserved(reservation))
     }
 
     /// A dedicated connection to the primary, on which the server may push.
@@ -234,7 +237,7 @@ impl Gateway {
 pub struct Reserved(dedicated::Reservation);
 
 impl Reserved {
-    /// Sends `commands` at most once, and gives their replies.
+    /// Sends `commands` at most once, and gives their replies. A whole transaction is guarded.
     pub async fn run(&mut self, commands: &[Command<'_>]) -> Result<Vec<Bytes>, NoReply> {
         typed(self.0.run(commands).await)
     }

@@ -49,16 +49,18 @@ mod pool;
 mod retry;
 mod route;
 mod scripts;
+mod slot;
 mod stock;
 mod value;
+mod waiters;
 
 pub use breaker::{Breaker, Pass};
 #[cfg(feature = "cache")]
 pub use cache::{BoxError, Cache, CacheError, CacheStats, Cached, Codec, Json, Source};
 pub use client::Client;
 pub use config::{
-    BehindUrl, CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, PoolOptions,
-    PoolSettings, ReadFrom, Writes,
+    BehindUrl, CacheOptions, CacheSettings, Config, ConfigBuilder, ConfigError, Fallback,
+    PoolOptions, PoolSettings, ReadFrom, Writes,
 };
 pub use dedicated::{Dedicated, Notice, Subscriber};
 pub use error::{Cause, Outcome};

@@ -112,13 +112,14 @@ impl Pool {
         let gracefully = async {
             until(|| self.calls_running() == 0).await;
             let nodes = self.router.nodes();
-            nodes.iter().for_each(|node| node.link.close());
-            until(|| nodes.iter().all(|node| node.link.is_stopped())).await;
+            let links = || nodes.iter().flat_map(|node| node.links());
+            links().for_each(|link| link.close());
+            until(|| links().all(|link| link.is_stopped())).await;
         };
         let in_time = clock::until(end, gracefully).await.is_some();
         self.env.stop.cancel();
         for node in self.router.nodes() {
-            node.link.abort();
+            node.links().for_each(|link| link.abort());
             node.shelf.close();
         }
         in_time

@@ -9,7 +9,7 @@ use redonce::{
 };
 use redonce_core::{
     command::{Class, Command, Flags},
-    resp,
+    plan, resp,
 };
 
 use super::{
@@ -190,6 +190,11 @@ impl Backend {
             let answers = gateway.pipeline(&commands[..count]).await;
             tracking.catch_up().await;
             return Ok(answers);
+        }
+        if gateway.insists() && commands[..count].iter().any(plan::is_meant_to_be_protected) {
+            return Err(frame::refusal(
+                "a write under NOLOOP can't be protected, and `fallback` is \"refuse\"",
+            ));
         }
         Ok(match tracking.run(&commands[..count]).await {
             Ok(replies) => replies.into_iter().map(Ok).collect(),

@@ -40,15 +40,11 @@ impl Watcher {
         let _ = self.ask(command("UNWATCH")).await;
     }
 
-    /// Runs `body` at most once, and gives the reply to `EXEC`.
+    /// Runs `body`, and gives the reply to `EXEC`, or to a `MULTI` that is refused.
     pub(super) async fn exec(mut self, login: &Login, body: &[Command<'_>]) -> Answer {
         self.follow(login).await?;
-        // The client was told OK long ago. Were MULTI refused now, a body sent with it would run.
-        let opened = self.ask(command("MULTI")).await?;
-        if opened != OK {
-            return Ok(opened);
-        }
-        let mut replies = self.connection.run(&[body, &[command("EXEC")]].concat()).await?;
+        let all = [&[command("MULTI")], body, &[command("EXEC")]].concat();
+        let mut replies = self.connection.run(&all).await?;
         let aborted = replies.last().is_some_and(|reply| reply.starts_with(b"-"));
         let mut errors = replies.iter().filter_map(|reply| resp::error_text(reply));
         match errors.find(|text| aborted && is_about_the_node(text)) {

@@ -121,9 +121,10 @@ impl<'a> Command<'a> {
         if self.spec.has(MAY_BLOCK) { self.blocking_argument() } else { None }
     }
 
-    fn blocking_argument(&self) -> Option<Duration> {
+    /// Where the timeout of a blocking command stands, and the seconds in its unit.
+    pub(crate) fn timeout_word(&self) -> Option<(usize, f64)> {
         let last = self.args.len().checked_sub(1)?;
-        let (at, unit) = if self.spec.has(Flags::BLOCKS_LAST) {
+        Some(if self.spec.has(Flags::BLOCKS_LAST) {
             (last, 1.0)
         } else if self.spec.has(Flags::BLOCKS_FIRST) {
             (1, 1.0)
@@ -131,7 +132,11 @@ impl<'a> Command<'a> {
             (last, 0.001)
         } else {
             (keys::stream_option(&self.args, b"block")? + 1, 0.001)
-        };
+        })
+    }
+
+    fn blocking_argument(&self) -> Option<Duration> {
+        let (at, unit) = self.timeout_word()?;
         Some(match self.args.get(at).and_then(|arg| number::<f64>(arg)) {
             Some(0.0) => Duration::MAX,
             Some(time) if time > 0.0 => {
@@ -150,12 +155,15 @@ impl<'a> Command<'a> {
     /// The keys and the other arguments of an `EVAL` or `EVALSHA`, if their count is valid.
     #[allow(clippy::type_complexity)]
     pub fn script_args(&self) -> Option<(&[&'a [u8]], &[&'a [u8]])> {
-        let text = self.args.get(2)?;
-        let count: usize = number(text)?;
-        // The server takes no sign and no leading zero.
-        let canonical = itoa::Buffer::new().format(count).as_bytes() == *text;
-        self.args[3..].split_at_checked(count).filter(|_| canonical && count <= MAX_LUA_ARGS)
+        let count = usize::try_from(whole_number(self.args.get(2)?)?).ok()?;
+        self.args[3..].split_at_checked(count).filter(|_| count <= MAX_LUA_ARGS)
     }
+}
+
+/// A number that is not negative, as a server reads it: with no sign and no leading zero.
+pub(crate) fn whole_number(text: &[u8]) -> Option<u64> {
+    let value: i64 = number(text)?;
+    value.try_into().ok().filter(|_| itoa::Buffer::new().format(value).as_bytes() == text)
 }
 
 fn number<T: FromStr>(text: &[u8]) -> Option<T> {

@@ -4,7 +4,9 @@ mod replies;
 
 use std::time::Duration;
 
-pub use replies::{Ruling, bare, batch, group, passing_error, transcript};
+pub use replies::{
+    Ruling, aborted, bare, batch, group, native, native_group, passing_error, transcript,
+};
 
 use crate::{
     backoff::Backoff,
@@ -15,7 +17,7 @@ use crate::{
 
 /// Detours in a row that are taken at once. More mean that the nodes disagree, so we back off.
 const MAX_DETOURS: u32 = 6;
-/// How often a batch is tried again where its keys are, before the commands go bare.
+/// How often a batch is tried again where its keys are, before the commands fall back.
 const MAX_LOCAL_REFUSALS: u32 = 3;
 
 /// What a call has been through.
@@ -48,8 +50,8 @@ pub enum Next<R> {
     Detour,
     /// A retry, because of this, after that long.
     Retry(R, Duration, Price),
-    /// Lua won't have the command. Bare, it gets the server's own answer.
-    Bare(Refusal),
+    /// Its guard won't have it. It goes behind the other, or else bare.
+    FallBack(Refusal),
     /// It ends, and the attempt changed nothing. With a second reason, that kept it from a retry.
     NotExecuted(R, Option<R>),
     /// It ends, and the attempt may have run.
@@ -59,7 +61,7 @@ pub enum Next<R> {
 /// Whether a refusal in a cluster may only mean that the keys have moved. Lua's error for that
 /// names no address, so the caller should ask where they are, and judge that answer if it is one.
 pub fn may_hide_a_move(refusal: &Refusal) -> bool {
-    !refusal.is_lasting() && !resp::is_transient(refusal.error.as_bytes())
+    !refusal.is_lasting() && !refusal.is_transient()
 }
 
 impl History {
@@ -82,23 +84,24 @@ impl History {
             Fate::NotRunOn(reason, _) => self.retry(reason, Price::Free, now),
             Fate::Deferred(_) if now.redirected && self.detour() => Next::Detour,
             Fate::Deferred(error) => self.retry(unavailable(error), Price::Budget, now),
-            Fate::Displaced if self.detour() => Next::Detour,
-            Fate::Displaced => {
+            Fate::Displaced | Fate::Aborted(_) if self.detour() => Next::Detour,
+            Fate::Displaced | Fate::Aborted(_) => {
                 self.retry(unavailable("the topology keeps changing".into()), Price::Backoff, now)
             }
-            Fate::Refused(refusal) if resp::is_transient(refusal.error.as_bytes()) => {
+            Fate::Refused(refusal) if refusal.is_transient() => {
                 self.retry(unavailable(refusal.error), Price::Budget, now)
             }
             Fate::Refused(refusal) => {
                 // The keys are here, so it was the ledger's slot that moved, or they came just now.
                 let about_slots = resp::is_redirect(refusal.error.as_bytes())
                     || ["non local", "cluster", "slot"].iter().any(|w| refusal.error.contains(w));
-                self.local_refusals += 1;
                 let passes = now.clustered && about_slots && may_hide_a_move(&refusal);
-                match passes && self.local_refusals <= MAX_LOCAL_REFUSALS {
-                    true => Next::Detour,
-                    false => Next::Bare(refusal),
+                if passes && self.local_refusals < MAX_LOCAL_REFUSALS {
+                    self.local_refusals += 1;
+                    return Next::Detour;
                 }
+                self.local_refusals = 0;
+                Next::FallBack(refusal)
             }
         }
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     command::Command,
-    ledger::{Refusal, Reply, plain_text},
+    ledger::{Refusal, Reply, native::UNRECORDED, plain_text},
     resp::{self, Frames},
     unanswered::{Fate, Symptom},
 };
@@ -44,6 +44,25 @@ pub fn batch(
         }
     }
     (rulings, None)
+}
+
+/// Rules on commands that ran in a native transaction.
+pub fn native(replies: Bytes) -> Vec<Ruling> {
+    let rule = |reply| if reply == UNRECORDED { Ruling::Lost } else { Ruling::Answered(reply) };
+    Frames(replies).map(rule).collect()
+}
+
+/// The replies of a user's transaction that ran in a native one, which has all of them or none.
+pub fn native_group<R: From<Symptom>>(replies: Bytes) -> Result<Vec<Bytes>, Fate<R>> {
+    let known = |reply| Some(reply).filter(|reply| reply != UNRECORDED);
+    let replies: Option<_> = Frames(replies).map(known).collect();
+    replies.ok_or_else(|| Fate::Unknown(Symptom::ReplyUnrecorded.into()))
+}
+
+/// The replies from `MULTI` to `EXEC`, where the server has not `queued` all the commands.
+pub fn aborted(queued: impl Iterator<Item = Bytes>) -> Vec<Bytes> {
+    let exec = "-EXECABORT Transaction discarded because of previous errors.\r\n";
+    ["+OK\r\n".into()].into_iter().chain(queued).chain([exec.into()]).collect()
 }
 
 /// Rules on commands that went bare, each with its reply and the [`passing_error`] in it. Such a

@@ -1,10 +1,12 @@
-//! The ledger: the hash in Redis that proves which of a connection's batches ran.
+//! The ledger: the key in Redis that proves which of a connection's batches ran.
 //!
 //! [`Ledger`] is the client's side. It writes requests and judges replies; the caller moves the
 //! bytes. Nothing is ever resent under the same ledger.
 
 mod batch;
+mod forecast;
 mod item;
+pub mod native;
 mod program;
 mod receipt;
 mod record;
@@ -17,7 +19,9 @@ use std::time::{Duration, Instant};
 
 pub use batch::Batch;
 use bytes::Bytes;
+pub use forecast::Forecast;
 pub use item::{Group, Mode, needs_no_group, write_ungrouped};
+use native::Transaction;
 pub use program::{Program, Sha, sha};
 pub use record::{Record, fingerprint};
 pub use refusal::{Refusal, plain_text};
@@ -41,9 +45,20 @@ const MAX_LOADED: usize = 256;
 /// What guard.lua answers to a batch that is not the next of a live ledger.
 const STALE: &[u8] = b"+\x01S\r\n";
 
+/// What keeps a write from running twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    /// A script around it, which also keeps its reply.
+    Lua,
+    /// A transaction around it: see [`native`].
+    Native,
+}
+
 /// How ledgers are made.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Whose they are.
+    pub guard: Guard,
     /// How long one lives after its last batch.
     pub ttl: Duration,
     /// The most bytes of replies kept for one batch.
@@ -64,6 +79,8 @@ pub struct Ledger {
     fields_in_use: u64,
     refreshed: Instant,
     loaded: Vec<Sha>,
+    /// Set for the native guard, whose batches are transactions, one at a time.
+    transaction: Option<Transaction>,
 }
 
 /// A batch that was sent.
@@ -89,8 +106,8 @@ pub enum Answer {
 /// What the ledger proves about a batch whose reply was lost.
 #[derive(Debug)]
 pub enum Verdict {
-    /// It ran: one frame for each call.
-    Ran(Frames),
+    /// It ran: the replies of each call.
+    Ran(Vec<Bytes>),
     /// Fenced before it arrived, so it can never run.
     NeverRan,
     /// The ledger or the receipt is gone.
@@ -108,23 +125,51 @@ impl Ledger {
         untested: bool,
         now: Instant,
     ) -> (Self, usize) {
-        let Settings { ttl, receipt_cap, .. } = *settings;
-        let ttl_ms = ttl.as_millis().to_string();
-        write_command(out, &[b"EVAL", OPEN.as_bytes(), b"1", &key, ttl_ms.as_bytes()]);
+        let Settings { guard, ttl, receipt_cap, .. } = *settings;
         let prefix = settings.probe_prefix.as_deref().filter(|_| untested);
-        let replies = 1 + prefix.map_or(0, |prefix| shards::write_test(out, &key, prefix));
+        let replies = match guard {
+            Guard::Lua => {
+                let ttl_ms = ttl.as_millis().to_string();
+                write_command(out, &[b"EVAL", OPEN.as_bytes(), b"1", &key, ttl_ms.as_bytes()]);
+                1 + prefix.map_or(0, |prefix| shards::write_test(out, &key, prefix))
+            }
+            Guard::Native => {
+                native::write_count(out, &key, OPENING, ttl.as_millis());
+                // This shows that the server will take the fence.
+                native::write_fence(out, &key, ttl.as_millis());
+                let test = prefix.map_or(0, |prefix| shards::write_native_test(out, &key, prefix));
+                native::write_arming(out, &key);
+                4 + test
+            }
+        };
         let (last, fields_in_use, loaded) = (OPENING, 0, Vec::new());
-        (Self { key, ttl, receipt_cap, last, fields_in_use, refreshed: now, loaded }, replies)
+        let transaction = (guard == Guard::Native).then(Transaction::default);
+        let refreshed = now;
+        (
+            Self { key, ttl, receipt_cap, last, fields_in_use, refreshed, loaded, transaction },
+            replies,
+        )
     }
 
-    /// Judges the replies to an opening.
-    pub fn opened(replies: &Bytes) -> Result<(), Refusal> {
+    /// Judges the replies to its opening.
+    pub fn opened(&self, replies: &Bytes) -> Result<(), Refusal> {
         let mut replies = Frames(replies.clone());
-        match Refusal::of(&replies.next().unwrap_or_default(), "eval") {
-            Some(refusal) => Err(refusal),
-            None if shards::are_proved(replies) => Err(Refusal::shards()),
-            None => Ok(()),
+        let mut step =
+            |name| Refusal::of(&replies.next().unwrap_or_default(), name).map_or(Ok(()), Err);
+        if self.transaction.is_none() {
+            step("eval")?;
+            return if shards::are_proved(replies) { Err(Refusal::shards()) } else { Ok(()) };
         }
+        step("set").and(step("getex"))?;
+        let rest: Vec<_> = replies.collect();
+        let (test, arming) = rest.split_at(rest.len().saturating_sub(2));
+        shards::judge_native_test(test)?;
+        native::armed(&mut Frames(arming.concat().into()))
+    }
+
+    /// Its latest transaction, if it is the native guard's.
+    pub fn transaction(&self) -> Option<&Transaction> {
+        self.transaction.as_ref()
     }
 
     /// Its name in Redis.
@@ -132,9 +177,9 @@ impl Ledger {
         &self.key
     }
 
-    /// Whether a field is free for another batch's receipt.
+    /// Whether it can take another batch before any is answered.
     pub fn has_room(&self) -> bool {
-        self.fields_in_use != u64::MAX
+        self.fields_in_use != u64::MAX && (self.transaction.is_none() || self.is_idle())
     }
 
     /// Whether every batch was answered.
@@ -161,11 +206,7 @@ impl Ledger {
         batch: &mut Batch,
         now: Instant,
     ) -> BatchId {
-        debug_assert!(self.has_room());
-        let id = BatchId { n: self.last + 1, field: self.fields_in_use.trailing_ones() };
-        self.fields_in_use |= 1 << id.field;
-        self.last = id.n;
-
+        let id = self.next_batch();
         let refreshes = now.saturating_duration_since(self.refreshed) > self.ttl / 8;
         if refreshes {
             self.refreshed = now;
@@ -194,6 +235,46 @@ impl Ledger {
         id
     }
 
+    /// Appends a batch that does nothing, since its number is wrong. If [`Answer::Stale`] without an
+    /// error is its reply, the server [`has`](Self::has) the program.
+    pub fn write_program_test(&self, out: &mut Vec<u8>, program: &Program) {
+        write_header(out, b'*', 5);
+        [b"EVALSHA", &program.sha[..], b"1", &self.key].iter().for_each(|it| write_bulk(out, it));
+        Batch::default().drain_into(out, (0, 0), None, 0);
+    }
+
+    /// Notes that the server has `program`.
+    pub fn has(&mut self, program: &Program) {
+        self.loaded.push(program.sha);
+    }
+
+    /// Appends the start of the next native transaction. The ledger must be armed.
+    pub fn begin_transaction(&mut self, out: &mut Vec<u8>, now: Instant) {
+        let id = self.next_batch();
+        self.transaction.iter_mut().for_each(Transaction::clear);
+        self.refreshed = now;
+        native::write_count(out, &self.key, id.n, self.ttl.as_millis());
+    }
+
+    /// Appends a call to it, as [`native::write_item`] wrote that.
+    pub fn add_to_transaction(&mut self, out: &mut Vec<u8>, item: &[u8]) {
+        self.transaction.iter_mut().for_each(|it| it.push(out, item, &self.key));
+    }
+
+    /// Appends its `EXEC`.
+    pub fn end_transaction(&self, out: &mut Vec<u8>) -> BatchId {
+        write_command(out, &[b"EXEC"]);
+        BatchId { n: self.last, field: 0 }
+    }
+
+    fn next_batch(&mut self) -> BatchId {
+        debug_assert!(self.has_room());
+        let id = BatchId { n: self.last + 1, field: self.fields_in_use.trailing_ones() };
+        self.fields_in_use |= 1 << id.field;
+        self.last = id.n;
+        id
+    }
+
     /// Frees the field of a batch whose fate is known.
     pub fn answered(&mut self, batch: BatchId) {
         self.fields_in_use &= !(1 << batch.field);
@@ -201,20 +282,30 @@ impl Ledger {
 
     /// Appends the request that fences the ledger and reads it. It can be repeated.
     pub fn write_settle(&self, out: &mut Vec<u8>, batches: &[BatchId]) {
+        if self.transaction.is_some() {
+            return native::write_fence(out, &self.key, self.ttl.as_millis());
+        }
         let fields: Vec<_> = batches.iter().map(|batch| batch.field.to_string()).collect();
         let mut args = vec![b"EVAL", SETTLE.as_bytes(), b"1", &self.key];
         args.extend(fields.iter().map(String::as_bytes));
         write_command(out, &args);
     }
 
-    /// Appends the request that deletes the ledger, with a command that its opening has tried.
+    /// Judges the reply to settling `batches`. Unless the fence held, it proves nothing.
+    pub fn verdicts(&self, reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
+        match &self.transaction {
+            Some(it) => batches.iter().map(|batch| it.verdict(reply, batch.n)).collect(),
+            None => verdicts_of_lua(reply, batches),
+        }
+    }
+
+    /// Appends the request that deletes the ledger.
     pub fn write_delete(&self, out: &mut Vec<u8>) {
         write_command(out, &[b"PEXPIRE", &self.key, b"0"]);
     }
 }
 
-/// Judges the reply to settling `batches`. Unless the fence held, it proves nothing.
-pub fn verdicts(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
+fn verdicts_of_lua(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
     let digits = |frame: &Bytes| str::from_utf8(resp::blob(frame)?).ok()?.parse::<u64>().ok();
     let mut found = resp::elements(reply)?;
     let high = digits(&found.next()?);
@@ -226,7 +317,7 @@ pub fn verdicts(reply: &Bytes, batches: &[BatchId]) -> Option<Vec<Verdict>> {
         });
         match (high, receipt) {
             (Some(high), _) if batch.n > high => Verdict::NeverRan,
-            (Some(_), Some(replies)) => Verdict::Ran(replies),
+            (Some(_), Some(replies)) => Verdict::Ran(replies.collect()),
             _ => Verdict::Unknown,
         }
     };

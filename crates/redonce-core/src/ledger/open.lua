@@ -16,4 +16,5 @@ for _, step in ipairs({
     return { ok = '\1R ' .. step[1] .. ' ' .. reply.err }
   end
 end
-return 1
+-- Whether Lua can ask the ACL, as it must to check a transaction.
+return redis.acl_check_cmd and 1 or 0

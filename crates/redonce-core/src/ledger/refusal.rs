@@ -45,9 +45,24 @@ impl Refusal {
         self.error == SHARDS
     }
 
+    /// Whether it is that keys are in different slots.
+    pub fn is_about_slots(&self) -> bool {
+        self.error.contains("CROSSSLOT")
+    }
+
+    /// Whether it is that a script may touch only the keys that it declares.
+    pub fn is_about_undeclared_keys(&self) -> bool {
+        self.error.contains("undeclared key")
+    }
+
     /// Whether the server is no longer the primary.
     pub fn is_demotion(&self) -> bool {
         resp::is_demotion(self.error.as_bytes())
+    }
+
+    /// Whether the server may well take the same a moment later.
+    pub fn is_transient(&self) -> bool {
+        resp::is_transient(self.error.as_bytes())
     }
 
     /// Whether it comes from the ACL or from what the server is, and so will last.

@@ -4,6 +4,7 @@ mod errors;
 mod frame;
 mod scanner;
 
+use bytes::Bytes;
 pub use errors::{code, is_about_a_replica, is_busy, is_demotion, is_redirect, is_transient};
 pub use frame::{
     Frames, Header, blob, elements, error_text, field, header, integer, short_line, words,
@@ -31,6 +32,19 @@ pub fn write_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
     write_header(out, b'$', bytes.len());
     out.extend_from_slice(bytes);
     out.extend_from_slice(b"\r\n");
+}
+
+/// An array of these frames.
+pub fn array(frames: &[Bytes]) -> Bytes {
+    let mut out = Vec::new();
+    write_header(&mut out, b'*', frames.len());
+    frames.iter().for_each(|frame| out.extend_from_slice(frame));
+    out.into()
+}
+
+/// The nil that stands for an array.
+pub fn nil_array(resp3: bool) -> Bytes {
+    Bytes::from_static(if resp3 { b"_\r\n" } else { b"*-1\r\n" })
 }
 
 /// Appends a request.

@@ -37,7 +37,7 @@ pub enum Kind {
     Read,
     /// RESP that must not be repeated.
     Bare,
-    /// An item of a batch.
+    /// An item of a batch, for the session's guard.
     Protected,
     /// RESP that fences a ledger. It goes first, and waits through failed dials.
     Settle,
@@ -73,6 +73,8 @@ pub struct Payload {
     pub replies: usize,
     /// The program that the item needs, if it is a group.
     pub program: Option<Arc<Program>>,
+    /// The slot of a native item's keys, where its ledger must be in the same.
+    pub slot: Option<u16>,
     /// Whether a user's script words some of the replies, so that their errors prove nothing.
     pub scripted: bool,
     /// Whether it is reads whose caller takes just the first replies, if those are large already.
@@ -94,12 +96,18 @@ pub struct Ticket {
 pub(super) enum Stage {
     Queued,
     Sent,
-    /// Settling brought no reply, so only the late one can. It is known whether it `ran`.
-    Settled {
-        ran: bool,
-    },
+    /// Settling brought no reply, so only the late one can.
+    Settled(Gap),
     /// It has ended, or the slot is free.
     Over,
+}
+
+/// Why settling brought no reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Gap {
+    LedgerGone,
+    NotKept,
+    Unrecorded,
 }
 
 pub(super) struct Slot<C, R> {
@@ -122,8 +130,9 @@ impl<C, R: From<Symptom>> Slot<C, R> {
     /// What is true if it is cut short now.
     pub(super) fn cut(&self, reason: R) -> Fate<R> {
         match (self.stage, self.terms.kind) {
-            (Stage::Settled { ran: true }, _) => Fate::Unknown(Symptom::ReplyNotKept.into()),
-            (Stage::Settled { ran: false }, _) => Fate::Unknown(Symptom::LedgerGone.into()),
+            (Stage::Settled(Gap::NotKept), _) => Fate::Unknown(Symptom::ReplyNotKept.into()),
+            (Stage::Settled(Gap::Unrecorded), _) => Fate::Unknown(Symptom::ReplyUnrecorded.into()),
+            (Stage::Settled(Gap::LedgerGone), _) => Fate::Unknown(Symptom::LedgerGone.into()),
             (Stage::Sent, Kind::Bare | Kind::Protected) => Fate::Unknown(reason),
             _ => Fate::NotRun(reason, Price::Never),
         }
@@ -212,8 +221,8 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         if slot.payload.bytes.capacity() > KEPT_CAPACITY {
             slot.payload.bytes = Vec::new();
         }
-        (slot.payload.program, slot.payload.scripted, slot.payload.divisible) =
-            (None, false, false);
+        let Payload { program, slot: keys_slot, scripted, divisible, .. } = &mut slot.payload;
+        (*program, *keys_slot, *scripted, *divisible) = (None, None, false, false);
         (slot.stage, slot.caller, slot.met) = (Stage::Over, None, None);
         self.free.push(ticket.index);
         slot.ending.take()
@@ -287,6 +296,13 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
     /// Puts attempts that did not run back at the head of the queue, in their order.
     pub(super) fn requeue(&mut self, tickets: &mut Vec<Ticket>) {
         tickets.drain(..).rev().for_each(|ticket| self.queue.push_front(ticket));
+    }
+
+    /// Takes the newest attempt, which was sent by another way, out of the queue.
+    pub(super) fn sent_elsewhere(&mut self, ticket: Ticket) {
+        let newest = self.queue.pop_back();
+        debug_assert_eq!(newest, Some(ticket));
+        self.slots[ticket.index as usize].stage = Stage::Sent;
     }
 
     /// From now on only reads reach the head of the queue.

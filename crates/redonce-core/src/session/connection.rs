@@ -8,14 +8,18 @@ use std::{
 use bytes::{Bytes, BytesMut};
 
 use super::{
-    Caller, Common, ConnectionId, Event, Intake, Kind, Settings, Ticket,
+    Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Settings, Ticket,
     attempts::{Attempts, Slot, Stage},
     pace,
     silence::{self, Finding, Silence},
 };
 use crate::{
-    ledger::{Answer, Batch, BatchId, Ledger, Program, Refusal, plain_text},
-    resp::{self, Scanner},
+    ledger::{
+        Answer, Batch, BatchId, Guard, Ledger, Program, Refusal,
+        native::{self, Landing, Transaction},
+        plain_text,
+    },
+    resp::{self, Frames, Scanner},
     unanswered::{Fate, Price, Symptom},
 };
 
@@ -130,6 +134,10 @@ pub(super) struct Connection {
     /// The replies so far to the first flight, where it gets several.
     partial: BytesMut,
     ledger: Option<(Ledger, Phase)>,
+    /// The slot that its ledger was made for, if any.
+    slot: Option<u16>,
+    /// What a late reply is read by, once its ledger has gone to be settled.
+    last_transaction: Option<Transaction>,
     /// Attempts of refused batches, which go first under the next ledger.
     reissue: Vec<Ticket>,
     /// How many ledgers in a row were gone before their first batch.
@@ -167,6 +175,8 @@ impl Connection {
             unread: 0,
             partial: BytesMut::new(),
             ledger: None,
+            slot: None,
+            last_transaction: None,
             reissue: Vec::new(),
             stillborn: 0,
             refusal: None,
@@ -296,6 +306,34 @@ impl Connection {
         self.launch(Cargo::Batch(id, tickets), 1, out, 0, now);
     }
 
+    /// Only after [`prepare_ledger`](Self::prepare_ledger) has said yes to the `first`.
+    pub(super) fn add_to_transaction(
+        &mut self,
+        item: &[u8],
+        first: bool,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        let Some((ledger, phase)) = &mut self.ledger else { return };
+        debug_assert_eq!(*phase, Phase::Live, "its arming must be answered");
+        first.then(|| ledger.begin_transaction(out, now));
+        ledger.add_to_transaction(out, item);
+    }
+
+    /// The next arming is part of its flight, so that the ledger has room only once that is answered.
+    pub(super) fn send_transaction(
+        &mut self,
+        tickets: Vec<Ticket>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        let Some((ledger, _)) = &self.ledger else { return };
+        let id = ledger.end_transaction(out);
+        let (exec_ends, replies) = (out.len(), ledger.transaction().map_or(0, |it| it.replies()));
+        native::write_arming(out, ledger.key());
+        self.launch(Cargo::Batch(id, tickets), replies + 2, out, exec_ends - 1, now);
+    }
+
     /// Drops a ledger that takes no more batches, once it has answered all. Nothing is ever sent
     /// twice under one ledger, so what it refused is queued again only now.
     pub(super) fn drop_spent_ledger<C: Caller, R: From<Symptom>>(
@@ -310,16 +348,17 @@ impl Connection {
         }
     }
 
-    /// Whether a batch can be sent now. Where there is no ledger, it opens one.
+    /// Whether a batch can be sent now. Where there is no ledger for `slot`, it opens one.
     pub(super) fn prepare_ledger(
         &mut self,
         settings: &Settings,
-        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        new_key: NewKey<'_>,
+        slot: Option<u16>,
         out: &mut Vec<u8>,
         now: Instant,
     ) -> Result<bool, Refusal> {
         match &self.ledger {
-            Some((ledger, Phase::Live)) if ledger.is_idle() && ledger.is_fading(now) => {
+            Some((it, Phase::Live)) if it.is_idle() && (it.is_fading(now) || slot != self.slot) => {
                 self.drop_ledger(out, now)
             }
             Some((ledger, phase)) => return Ok(*phase == Phase::Live && ledger.has_room()),
@@ -329,8 +368,10 @@ impl Connection {
             return Err(refusal.clone());
         }
         let start = out.len();
-        let (ledger, replies) = Ledger::open(out, new_key()?, &settings.ledger, !self.tested, now);
-        self.ledger = Some((ledger, Phase::Opening));
+        // A server that keeps slots apart checks each key itself.
+        let untested = !self.tested && slot.is_none();
+        let (ledger, replies) = Ledger::open(out, new_key(slot)?, &settings.ledger, untested, now);
+        (self.ledger, self.slot) = (Some((ledger, Phase::Opening)), slot);
         self.launch(Cargo::Opening, replies, out, start, now);
         Ok(false)
     }
@@ -338,6 +379,10 @@ impl Connection {
     pub(super) fn drop_ledger(&mut self, out: &mut Vec<u8>, now: Instant) {
         if let Some((ledger, _)) = self.ledger.take() {
             debug_assert!(ledger.is_idle(), "its receipts may still be needed");
+            if ledger.transaction().is_some() {
+                // An empty transaction ends the arming.
+                self.launch_command(Cargo::Chore, &[b"EXEC"], out, now);
+            }
             self.delete(&ledger, out, now);
         }
     }
@@ -444,7 +489,7 @@ impl Connection {
             let flight = flight.ok_or_else(|| garbled("a reply to no request".into()))?;
             let (mut wanted, mut divisible) = (true, false);
             match flight.cargo {
-                Cargo::Batch(_, ref tickets) => batched += tickets.len(),
+                Cargo::Batch(_, ref tickets) if flight.replies == 1 => batched += tickets.len(),
                 Cargo::Attempt(ticket, _) => {
                     let payload = common.attempts.waiting(ticket).map(|slot| &slot.payload);
                     demoted = demoted
@@ -494,33 +539,19 @@ impl Connection {
                 self.served = true;
                 common.attempts.end(*ticket, Ok(frames));
             }
-            Cargo::Batch(id, tickets) => match Answer::of(&frames) {
-                Answer::Unclear => {
+            Cargo::Batch(id, tickets) => {
+                let is_clear = match common.settings.ledger.guard {
+                    Guard::Lua => self.land_batch(*id, tickets, Answer::of(&frames), common),
+                    Guard::Native => self.land_transaction(*id, tickets, &frames, common),
+                };
+                if !is_clear {
                     // Left in flight, so that the ledger decides.
                     self.flights.push_front(flight);
                     let text = format!("a batch failed: {}", plain_text(error()));
                     return Err(End::Broken(Symptom::Garbled(text).into()));
                 }
-                answer => self.land_batch(*id, std::mem::take(tickets), answer, common),
-            },
-            Cargo::Opening => match (Ledger::opened(&frames), &mut self.ledger) {
-                (_, None) => {}
-                (Ok(()), Some((_, phase))) => (*phase, self.tested) = (Phase::Live, true),
-                (Err(refusal), Some((_, phase))) => {
-                    // Behind shards it was made, and so is deleted.
-                    *phase = Phase::Spent;
-                    self.ledger.take_if(|_| !refusal.is_about_shards());
-                    // The others have a pace of their own: a suspension, a backoff or a new slot.
-                    let error = refusal.error.as_bytes();
-                    if !refusal.is_lasting()
-                        && !resp::is_transient(error)
-                        && !resp::is_redirect(error)
-                    {
-                        self.refusal = Some((refusal.clone(), now + RESPITE));
-                    }
-                    refuse_queued(refusal, common);
-                }
-            },
+            }
+            Cargo::Opening => self.land_opening(&frames, common, now),
             Cargo::Question if resp::is_busy(error()) => {
                 return Err(End::Broken(Symptom::Unavailable(plain_text(error())).into()));
             }
@@ -533,48 +564,148 @@ impl Connection {
         Ok(())
     }
 
+    fn land_opening<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        frames: &Bytes,
+        common: &mut Common<C, R>,
+        now: Instant,
+    ) {
+        let Some((ledger, phase)) = &mut self.ledger else { return };
+        let Err(refusal) = ledger.opened(frames) else {
+            return (*phase, self.tested) = (Phase::Live, self.tested || self.slot.is_none());
+        };
+        // Behind shards it was made, and so is deleted. The native guard's may be armed too.
+        *phase = Phase::Spent;
+        self.ledger.take_if(|(it, _)| !refusal.is_about_shards() && it.transaction().is_none());
+        // The others have a pace of their own: a suspension, a backoff or a new slot.
+        if !refusal.is_lasting()
+            && !refusal.is_transient()
+            && !refusal.is_about_slots()
+            && !resp::is_redirect(refusal.error.as_bytes())
+        {
+            self.refusal = Some((refusal.clone(), now + RESPITE));
+        }
+        refuse_queued(refusal, self.slot, common);
+    }
+
+    /// Says whether the answer was clear. If not, nothing has changed.
     fn land_batch<C: Caller, R: Clone + From<Symptom>>(
         &mut self,
         id: BatchId,
-        tickets: Vec<Ticket>,
+        tickets: &[Ticket],
         answer: Answer,
         common: &mut Common<C, R>,
-    ) {
+    ) -> bool {
+        match answer {
+            Answer::Unclear => return false,
+            Answer::Ran(replies) => self.deliver(tickets, replies, common),
+            Answer::Refused(refusal) => {
+                self.turn_away(tickets, refused(refusal, self.slot, common), common)
+            }
+            Answer::Stale => self.reissue(tickets, common),
+        }
         self.served = true;
-        let mut first_refusal = false;
-        if let Some((ledger, phase)) = &mut self.ledger {
-            ledger.answered(id);
-            if !matches!(answer, Answer::Ran(_)) {
-                first_refusal = std::mem::replace(phase, Phase::Spent) != Phase::Spent;
+        self.ledger.iter_mut().for_each(|(ledger, _)| ledger.answered(id));
+        true
+    }
+
+    /// The same for a native transaction, and the arming after it.
+    fn land_transaction<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        id: BatchId,
+        tickets: &[Ticket],
+        frames: &Bytes,
+        common: &mut Common<C, R>,
+    ) -> bool {
+        let ledger = self.ledger.as_ref().map(|(ledger, _)| ledger.transaction());
+        let Some(transaction) = ledger.unwrap_or(self.last_transaction.as_ref()) else {
+            return false;
+        };
+        let mut replies = Frames(frames.clone());
+        match transaction.land(&mut replies) {
+            Landing::Unclear => return false,
+            Landing::Ran(replies, unseen) => {
+                common.events.extend(unseen.map(Event::NoWitness));
+                self.deliver(tickets, replies.into_iter(), common)
+            }
+            Landing::Stale => self.reissue(tickets, common),
+            Landing::Refused(refusal) => {
+                self.turn_away(tickets, refused(refusal, self.slot, common), common)
+            }
+            Landing::Unwitnessed(refusal) => {
+                common.events.push_back(Event::NoWitness(refusal));
+                self.turn_away(tickets, Fate::Displaced, common)
+            }
+            Landing::Aborted(at_fault) => {
+                for (&ticket, replies) in tickets.iter().zip(at_fault) {
+                    replies.map(|it| common.attempts.end(ticket, Err(Fate::Aborted(it))));
+                }
+                // The count has not risen, so the others can go under the next number.
+                self.queue_again(tickets, common);
+                common.attempts.requeue(&mut self.reissue);
             }
         }
-        let fate = match answer {
-            Answer::Ran(mut replies) => {
-                self.stillborn = 0;
-                for ticket in tickets {
-                    let lost = || Fate::Unknown(Symptom::ReplyNotKept.into());
-                    common.attempts.end(ticket, replies.next().ok_or_else(lost));
-                }
-                return;
-            }
-            Answer::Refused(refusal) => refused(refusal, common),
-            _ if self.role == Role::Retired => Fate::Displaced,
-            _ if self.stillborn >= MAX_STILLBORN => {
-                Fate::Refused(Refusal::plain("the server evicts each ledger at once"))
-            }
-            _ => {
-                self.stillborn += u32::from(first_refusal);
-                for &ticket in &tickets {
-                    common
-                        .attempts
-                        .waiting(ticket)
-                        .into_iter()
-                        .for_each(|s| s.stage = Stage::Queued);
-                }
-                return self.reissue.extend(tickets);
-            }
-        };
-        tickets.into_iter().for_each(|ticket| _ = common.attempts.end(ticket, Err(fate.clone())));
+        self.served = true;
+        self.ledger.iter_mut().for_each(|(ledger, _)| ledger.answered(id));
+        native::armed(&mut replies).is_err().then(|| self.spend_ledger());
+        true
+    }
+
+    fn deliver<C: Caller, R: From<Symptom>>(
+        &mut self,
+        tickets: &[Ticket],
+        mut replies: impl Iterator<Item = Bytes>,
+        common: &mut Common<C, R>,
+    ) {
+        self.stillborn = 0;
+        for &ticket in tickets {
+            let lost = || Fate::Unknown(Symptom::ReplyNotKept.into());
+            common.attempts.end(ticket, replies.next().ok_or_else(lost));
+        }
+    }
+
+    /// Says whether that is news.
+    fn spend_ledger(&mut self) -> bool {
+        let phase = self.ledger.as_mut().map(|(_, phase)| std::mem::replace(phase, Phase::Spent));
+        phase.is_some_and(|phase| phase != Phase::Spent)
+    }
+
+    fn turn_away<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        tickets: &[Ticket],
+        fate: Fate<R>,
+        common: &mut Common<C, R>,
+    ) {
+        self.spend_ledger();
+        tickets.iter().for_each(|&ticket| _ = common.attempts.end(ticket, Err(fate.clone())));
+    }
+
+    /// Has the attempts of a batch that found its ledger gone go first under the next.
+    fn reissue<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        tickets: &[Ticket],
+        common: &mut Common<C, R>,
+    ) {
+        if self.stillborn >= MAX_STILLBORN && self.role != Role::Retired {
+            let refusal = Refusal::plain("the server evicts each ledger at once");
+            return self.turn_away(tickets, Fate::Refused(refusal), common);
+        }
+        self.stillborn += u32::from(self.spend_ledger());
+        self.queue_again(tickets, common);
+    }
+
+    fn queue_again<C: Caller, R: Clone + From<Symptom>>(
+        &mut self,
+        tickets: &[Ticket],
+        common: &mut Common<C, R>,
+    ) {
+        if self.role == Role::Retired {
+            return self.turn_away(tickets, Fate::Displaced, common);
+        }
+        for &ticket in tickets {
+            common.attempts.waiting(ticket).into_iter().for_each(|it| it.stage = Stage::Queued);
+        }
+        self.reissue.extend(tickets);
     }
 }
 
@@ -692,7 +823,9 @@ impl Connection {
         }
         self.flights.retain(|flight| flight.runs_from <= written);
         (self.role, self.next_check) = (Role::Retired, Some(now + DRAIN_CHECK));
-        self.ledger.take().map(|(ledger, _)| ledger)
+        let (ledger, _) = self.ledger.take()?;
+        self.last_transaction = ledger.transaction().cloned();
+        Some(ledger)
     }
 
     /// No reply can come any more. Only batches that have yet to be settled have any hope left.
@@ -711,19 +844,24 @@ impl Connection {
     }
 }
 
-/// Ends the writes that wait for a ledger, which can't be had.
+/// Ends the writes that wait for a ledger for `slot`, which can't be had.
 pub(super) fn refuse_queued<C: Caller, R: Clone + From<Symptom>>(
     refusal: Refusal,
+    slot: Option<u16>,
     common: &mut Common<C, R>,
 ) {
-    let fate = refused(refusal, common);
-    let waits =
-        |slot: &Slot<C, R>| (slot.stage, slot.terms.kind) == (Stage::Queued, Kind::Protected);
-    common.attempts.sweep(|slot| waits(slot).then(|| fate.clone()));
+    let fate = refused(refusal, slot, common);
+    let waits = |it: &Slot<C, R>| {
+        (it.stage, it.terms.kind, it.payload.slot) == (Stage::Queued, Kind::Protected, slot)
+    };
+    common.attempts.sweep(|it| waits(it).then(|| fate.clone()));
 }
 
-fn refused<C, R>(refusal: Refusal, common: &mut Common<C, R>) -> Fate<R> {
-    if refusal.is_lasting() {
+fn refused<C, R>(refusal: Refusal, slot: Option<u16>, common: &mut Common<C, R>) -> Fate<R> {
+    if refusal.is_about_slots() && slot.is_none() && common.settings.ledger.guard == Guard::Native {
+        common.events.push_back(Event::KeepsSlotsApart);
+        return Fate::Displaced;
+    } else if refusal.is_lasting() {
         common.events.push_back(Event::NoLedger(refusal.clone()));
     }
     Fate::Refused(refusal)

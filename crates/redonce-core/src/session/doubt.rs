@@ -6,10 +6,10 @@ use bytes::Bytes;
 
 use super::{
     Caller, ConnectionId, Ticket,
-    attempts::{Attempts, Stage},
+    attempts::{Attempts, Gap, Stage},
 };
 use crate::{
-    ledger::{self, BatchId, Ledger, Reply, Verdict},
+    ledger::{BatchId, Ledger, Reply, Verdict, native::UNRECORDED},
     unanswered::{Fate, Price, Symptom},
 };
 
@@ -66,7 +66,9 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         still_read: bool,
         attempts: &mut Attempts<C, R>,
     ) -> u64 {
-        let Some(verdicts) = ledger::verdicts(reply, &self.asked) else { return 0 };
+        let Some(ledger) = &self.ledger else { return 0 };
+        let Some(verdicts) = ledger.verdicts(reply, &self.asked) else { return 0 };
+        let is_native = ledger.transaction().is_some();
         let verdicts =
             verdicts.into_iter().skip(self.asked.len().saturating_sub(self.batches.len()));
         let never_ran = match successor {
@@ -74,20 +76,30 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
             None => Fate::NotRun(self.reason.clone(), self.price),
         };
         let mut recovered = 0;
-        for ((_, tickets), mut verdict) in self.batches.drain(..).zip(verdicts) {
-            for ticket in tickets {
-                let (reply, ran) = match &mut verdict {
-                    Verdict::Ran(replies) => (replies.next(), true),
-                    Verdict::Unknown => (None, false),
+        for ((_, tickets), verdict) in self.batches.drain(..).zip(verdicts) {
+            for (at, ticket) in tickets.into_iter().enumerate() {
+                let gap = match &verdict {
                     Verdict::NeverRan => {
                         attempts.end(ticket, Err(never_ran.clone()));
                         continue;
                     }
+                    Verdict::Unknown => Gap::LedgerGone,
+                    Verdict::Ran(replies) => match replies.get(at) {
+                        Some(reply)
+                            if is_native
+                                && reply.chunks(UNRECORDED.len()).all(|it| it == UNRECORDED) =>
+                        {
+                            Gap::Unrecorded
+                        }
+                        Some(reply) if !Reply::is_lost(reply) => {
+                            recovered += u64::from(attempts.end(ticket, Ok(reply.clone())));
+                            continue;
+                        }
+                        _ => Gap::NotKept,
+                    },
                 };
-                if let Some(reply) = reply.filter(|reply| !Reply::is_lost(reply)) {
-                    recovered += u64::from(attempts.end(ticket, Ok(reply)));
-                } else if let Some(slot) = attempts.waiting(ticket) {
-                    slot.stage = Stage::Settled { ran };
+                if let Some(slot) = attempts.waiting(ticket) {
+                    slot.stage = Stage::Settled(gap);
                     if !still_read {
                         let fate = slot.cut(self.reason.clone());
                         attempts.end(ticket, Err(fate));

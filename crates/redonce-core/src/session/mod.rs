@@ -4,7 +4,8 @@
 //! so, moves bytes for each connection, tells it the time, and acts on its [`Event`]s.
 //!
 //! One connection at a time *serves*: it takes the queued attempts, with the writes in batches
-//! behind a ledger. When it breaks, the batches that it carried are a *doubt*, which settling ends.
+//! behind a ledger. With the native guard it takes only writes, and each batch is a transaction.
+//! When it breaks, the batches that it carried are a *doubt*, which settling ends.
 //! When it falls silent, a new connection *asks* whether the server answers. If so the old one is
 //! dead, and if not the server is busy, and a resend would only add to its work.
 
@@ -14,6 +15,7 @@ mod doubt;
 mod pace;
 mod silence;
 mod slice;
+mod transact;
 
 use std::{
     collections::VecDeque,
@@ -30,7 +32,7 @@ use silence::{Finding, Silence};
 use slice::Slicer;
 
 use crate::{
-    ledger::{self, Ledger, Refusal},
+    ledger::{self, BatchId, Guard, Ledger, Refusal},
     unanswered::{Fate, Price, Symptom},
 };
 
@@ -46,6 +48,9 @@ pub struct Settings {
     /// Whether the server is known to be a replica, so that `READONLY` is no news.
     pub replica: bool,
 }
+
+/// Gives a key of ours on the session's server that was never used, in this slot or in any.
+pub type NewKey<'a> = &'a dyn Fn(Option<u16>) -> Result<Vec<u8>, Refusal>;
 
 /// Names one of a session's connections, and the doubt that it may leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +83,10 @@ pub enum Event<R> {
     Demoted,
     /// The server won't have a ledger, and that will last.
     NoLedger(Refusal),
+    /// The server won't run a native transaction's witnesses.
+    NoWitness(Refusal),
+    /// The server is no cluster's, and still takes only transactions that stay in one slot.
+    KeepsSlotsApart,
     /// Batches are in doubt. Carry each [`Session::next_inquiry`] to the server that has this key.
     Doubt(ConnectionId, Vec<u8>),
     /// Settling gave this many callers their lost replies.
@@ -338,12 +347,12 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     }
 
     /// Fills the empty `out` with what the connection sends next, which counts as sent from here
-    /// on. `new_key` gives a key of ours on this server that was never used, for a ledger.
+    /// on.
     pub fn poll_transmit(
         &mut self,
         id: ConnectionId,
         out: &mut Vec<u8>,
-        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        new_key: NewKey<'_>,
         now: Instant,
     ) {
         debug_assert!(out.is_empty(), "flights are placed by the bytes before them");
@@ -353,14 +362,31 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         out.append(&mut connection.questions);
         if connection.takes_requests() {
             if let Some(ledger) = self.leftover.take_if(|_| !common.attempts.holds_writes()) {
+                debug_assert!(!connection.has_ledger(), "an armed connection would only queue it");
                 connection.delete(&ledger, out, now);
             }
             if is_last_act {
                 connection.drop_ledger(out, now);
             }
-            self.slicer.fill(connection, common, out, new_key, now);
+            match common.settings.ledger.guard {
+                Guard::Lua => self.slicer.fill(connection, common, out, new_key, now),
+                Guard::Native => transact::fill(connection, common, out, new_key, now),
+            }
         }
         connection.transmitted(out.len(), common.settings.timeout, now);
+    }
+
+    /// Takes a batch of one call that was lost on a connection outside the session, and settles it
+    /// as one of its own.
+    pub fn adopt(&mut self, lost: (Ledger, BatchId, R), terms: Terms, caller: C) -> Ticket {
+        let (ledger, batch, reason) = lost;
+        let ticket = self.submit(Terms { kind: Kind::Protected, ..terms }, caller, |_| ());
+        self.common.attempts.sent_elsewhere(ticket);
+        self.last_id += 1;
+        let (id, batches) = (ConnectionId(self.last_id), vec![(batch, vec![ticket])]);
+        self.common.events.push_back(Event::Doubt(id, ledger.key().into()));
+        self.doubts.push(Doubt::new(id, ledger, batches, reason, Price::Never));
+        ticket
     }
 
     /// The next request that a doubt needs, to submit as [`Kind::Settle`]. First comes the fence,

@@ -6,13 +6,13 @@ use std::{
 };
 
 use super::{
-    Caller, Common, Kind, Ticket,
+    Caller, Common, Kind, NewKey, Ticket,
     attempts::{Attempts, Slot, Stage},
     connection::{self, Connection},
     pace::{self, PROTECTED_WEIGHT, SLICE, SLICE_BYTES},
 };
 use crate::{
-    ledger::{Batch, Program, Refusal},
+    ledger::{Batch, Program},
     unanswered::{Fate, Symptom},
 };
 
@@ -36,7 +36,7 @@ impl Slicer {
         connection: &mut Connection,
         common: &mut Common<C, R>,
         out: &mut Vec<u8>,
-        new_key: &dyn Fn() -> Result<Vec<u8>, Refusal>,
+        new_key: NewKey<'_>,
         now: Instant,
     ) {
         let Common { attempts, settings, .. } = common;
@@ -66,7 +66,7 @@ impl Slicer {
                 Kind::Protected => {
                     let ready = batching
                         || connection
-                            .prepare_ledger(settings, new_key, out, now)
+                            .prepare_ledger(settings, new_key, None, out, now)
                             .unwrap_or_else(|why| refusal.replace(why).is_some());
                     if !ready || !self.add(ticket, slot) {
                         break;
@@ -103,7 +103,7 @@ impl Slicer {
             connection.watch(timeout, now);
         }
         if let Some(refusal) = refusal {
-            connection::refuse_queued(refusal, common);
+            connection::refuse_queued(refusal, None, common);
         }
     }
 

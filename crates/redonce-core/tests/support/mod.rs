@@ -40,5 +40,10 @@ impl Wire {
 }
 
 pub(crate) fn ledger_settings() -> ledger::Settings {
-    ledger::Settings { ttl: Duration::from_secs(600), receipt_cap: 1024, probe_prefix: None }
+    ledger::Settings {
+        guard: ledger::Guard::Lua,
+        ttl: Duration::from_secs(600),
+        receipt_cap: 1024,
+        probe_prefix: None,
+    }
 }

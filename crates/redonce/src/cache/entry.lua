@@ -2,6 +2,7 @@
 -- token), `failure` (the last loader's error) and `until` (when the lease or the failure ends).
 -- One key holds them all, so they migrate together and one DEL invalidates them all.
 -- ARGV: the action, the caller's token, a time in milliseconds, and the action's text.
+-- A large entry is not in the text, where Lua would copy it. It waits in the hash KEYS[2].
 local key, action, token, ms, text = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 
 local fields = redis.pcall('hmget', key, 'entry', 'lease', 'failure', 'until')
@@ -36,6 +37,9 @@ if action == 'claim' then
   end
   hold('lease', token)
 elseif action ~= 'set' and lease ~= token then
+  if KEYS[2] then
+    redis.call('del', KEYS[2])
+  end
   return { 'lost' }
 elseif action == 'renew' then
   hold('lease', token)
@@ -43,6 +47,13 @@ elseif action == 'fail' then
   hold('failure', text)
 elseif action == 'release' then
   redis.call('hdel', key, 'lease', 'until')
+elseif KEYS[2] then
+  -- It may have been evicted, or the ACL may forbid this.
+  if redis.pcall('rename', KEYS[2], key).err then
+    redis.call('del', KEYS[2])
+    return { 'unstaged' }
+  end
+  redis.call('pexpire', key, ARGV[3])
 else
   -- `store`, or `set`, which needs no lease and ends anyone else's.
   redis.call('hset', key, 'entry', text)

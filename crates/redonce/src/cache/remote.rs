@@ -3,16 +3,24 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use redis::RedisResult;
-use redonce_core::{command::Command, resp};
+use redonce_core::{command::Command, plan, resp};
 
 use super::{
     Core,
     entry::{Entry, millis, unix_ms},
 };
-use crate::{call::Answer, client::Client, error::Outcome, value};
+use crate::{
+    call::Answer,
+    client::Client,
+    error::{Cause, Outcome},
+    own_keys, slot, value,
+};
 
 const SCRIPT: &str = include_str!("entry.lua");
+/// From this size on, Lua's copies of an entry cost more than another round trip.
+const LEAST_STAGED: usize = 32 * 1024;
 
 /// What a read found.
 #[derive(Clone, Default)]
@@ -68,32 +76,69 @@ impl Core {
         client.call().pipeline(&reads).await.into_iter().map(look).collect()
     }
 
-    /// Makes the changes under `token`, in one round trip to each node.
+    /// Makes the changes under `token`, in one round trip to each node, or two with large entries.
     pub(super) async fn change(
         &self,
         token: &str,
         changes: &[Change<'_>],
     ) -> Vec<RedisResult<Verdict>> {
+        let stages = join_all(changes.iter().map(|change| self.stage(change))).await;
+        let staged = changes.iter().zip(&stages).map(|(it, stage)| (it, stage.as_deref()));
+        let mut answers = self.run_script(token, staged.collect()).await;
+
+        // While a slot migrates, a new key is not on the node of the others.
+        let is_spoilt = |answer: &Answer| match answer {
+            Ok(reply) => strings(reply)[0].as_deref() == Some(b"unstaged"),
+            Err(error) => !error.unknown && error.last.cause == Cause::Unavailable,
+        };
+        let spoilt = |at: &usize| stages[*at].is_some() && is_spoilt(&answers[*at]);
+        let again: Vec<_> = (0..changes.len()).filter(spoilt).collect();
+        if !again.is_empty() {
+            let whole = again.iter().map(|&at| (&changes[at], None)).collect();
+            for (at, answer) in again.iter().zip(self.run_script(token, whole).await) {
+                answers[*at] = answer;
+            }
+        }
+        answers.into_iter().map(verdict).collect()
+    }
+
+    /// Puts a large entry in a key of its own, in the same slot, by the native guard.
+    async fn stage(&self, change: &Change<'_>) -> Option<Vec<u8>> {
+        let (pool, call) = (&self.client.pool, self.client.call());
+        let slot = pool.router.slot_of_key(&self.redis_key(change.key));
+        let node = pool.router.primary_now(slot).filter(|_| change.text.len() > LEAST_STAGED)?;
+        let tag = slot.map(slot::tag).unwrap_or_default();
+        let key =
+            format!("{}cache:{tag}{}", pool.env.config.key_prefix(), own_keys::random_name()?);
+        let ttl = pool.env.settings.ledger_ttl().as_millis().to_string();
+        let commands = [
+            Command::new([b"HSET", key.as_bytes(), b"entry", change.text]),
+            Command::new([b"PEXPIRE", key.as_bytes(), ttl.as_bytes()]),
+        ];
+        let allowed = call.allowed(&node.site);
+        let pays = node.site.is_healthy() && plan::is_native(&commands, true, &allowed);
+        pays.then_some(call)?.transaction(&commands).await.ok().map(|_| key.clone().into())
+    }
+
+    /// Runs entry.lua for each change, with the key in which its entry is staged, if it is.
+    async fn run_script(
+        &self,
+        token: &str,
+        changes: Vec<(&Change<'_>, Option<&[u8]>)>,
+    ) -> Vec<Answer> {
         self.client.pool.scripts.trust(SCRIPT);
         let texts: Vec<_> = changes
             .iter()
-            .map(|change| (self.redis_key(change.key), millis(change.time).to_string()))
+            .map(|(change, _)| (self.redis_key(change.key), millis(change.time).to_string()))
             .collect();
-        let commands =
-            changes.iter().zip(&texts).map(|(Change { action, text, .. }, (key, ms))| {
-                Command::new([
-                    b"EVAL",
-                    SCRIPT.as_bytes(),
-                    b"1",
-                    key,
-                    action.as_bytes(),
-                    token.as_bytes(),
-                    ms.as_bytes(),
-                    text,
-                ])
-            });
-        let commands: Vec<_> = commands.collect();
-        self.client.call().pipeline(&commands).await.into_iter().map(verdict).collect()
+        let commands = changes.iter().zip(&texts).map(|(&(change, stage), (key, ms))| {
+            let (count, text) =
+                if stage.is_some() { (b"2", &b""[..]) } else { (b"1", change.text) };
+            let head = [b"EVAL", SCRIPT.as_bytes(), count, key];
+            let arguments = [change.action.as_bytes(), token.as_bytes(), ms.as_bytes(), text];
+            Command::new(head.into_iter().chain(stage).chain(arguments))
+        });
+        self.client.call().pipeline(&commands.collect::<Vec<_>>()).await
     }
 
     /// Claims leases. One whose outcome is unknown is claimed again: the token shows if it is ours.

@@ -19,8 +19,10 @@ use super::{
 };
 use crate::{
     error::{CallError, Cause, Reason, Unanswered},
+    node::Site,
     own_keys::OwnKeys,
-    route::{self, Router},
+    route::Router,
+    slot,
 };
 
 /// What group.lua says when the server's Lua can't ask the ACL, and when a key was used before.
@@ -42,6 +44,11 @@ struct Atomic<'a> {
     group: Result<Group, (String, Fallback)>,
     /// Whether only a real `MULTI` can say if the server takes all its commands.
     unchecked: bool,
+    /// Whether it ends with its rehearsal.
+    only_checks: bool,
+    /// Whether the native guard has refused it, and whether the last attempt went that way.
+    no_native: bool,
+    was_native: bool,
     rehearsal: Rehearsal,
     /// See [`Work::rest_on`].
     successor: Option<Arc<str>>,
@@ -95,36 +102,9 @@ impl Call<'_> {
         commands: &[Command<'_>],
         checked: bool,
     ) -> Result<Committed, Box<CallError>> {
-        let (pool, options) = (self.pool, self.options);
-        let mut allowed = self.allowed(pool.router.home_node());
-        allowed.clustered = pool.router.is_cluster();
-        let unfit = |at: usize| {
-            let text = "has a wrong arity, can't run in Lua, or is a script that was not loaded \
-                through this client";
-            let why = plan::fit(&commands[at], &allowed).err().unwrap_or(Fallback::Command);
-            (format!("command {} {text}", at + 1), why)
-        };
-        let mode = if checked { Mode::Atomic } else { Mode::Rehearsed };
-        let varies = |it: &Command<'_>| {
-            it.spec().has(Flags::SUBCOMMANDS)
-                || (it.spec().has(Flags::ARITY_VARIES) && it.has_options())
-        };
-        let mut atomic = Atomic {
-            commands,
-            id: options
-                .idempotency_key
-                .as_deref()
-                .filter(|_| commands.iter().any(Command::is_write)),
-            group: plan::atomic(commands, &allowed).map(|it| Group { mode, ..it }).map_err(unfit),
-            unchecked: commands.iter().any(varies),
-            rehearsal: Rehearsal::Untried,
-            successor: None,
-            keys: Vec::new(),
-            committed: None,
-        };
-        let result = self.run(&mut atomic).await;
-        let in_doubt = atomic.successor.is_some() || atomic.rehearsal == Rehearsal::Lost;
-        result.map_err(|error| CallError { unknown: error.unknown || in_doubt, ..*error })?;
+        let pool = self.pool;
+        let mut atomic = Atomic::new(self, commands, checked);
+        self.run_atomic(&mut atomic).await?;
 
         let mut committed = atomic.committed.ok_or_else(|| self.fail(Cause::Closed))?;
         match &mut committed {
@@ -145,13 +125,72 @@ impl Call<'_> {
         Ok(committed)
     }
 
+    async fn run_atomic(&mut self, atomic: &mut Atomic<'_>) -> Result<(), Box<CallError>> {
+        let result = self.run(atomic).await;
+        let in_doubt = atomic.successor.is_some() || atomic.rehearsal == Rehearsal::Lost;
+        result.map_err(|error| CallError { unknown: error.unknown || in_doubt, ..*error }.into())
+    }
+
+    /// The mode in which `commands` can run as a group at `site`, which has just allowed `MULTI`,
+    /// after a rehearsal if they need one. There is none if the server would refuse one of them.
+    pub(super) async fn check_transaction(
+        &mut self,
+        commands: &[Command<'_>],
+        site: &Site,
+    ) -> Result<Option<Mode>, Fate<Reason>> {
+        let mut atomic = Atomic { only_checks: true, ..Atomic::new(self, commands, true) };
+        if atomic.unchecked || site.rehearses.load(Relaxed) {
+            site.takes_multi.store(true, Relaxed);
+            self.run_atomic(&mut atomic).await.map_err(|error| match error.unknown {
+                true => Fate::Unknown(error.last),
+                false => Fate::NotRun(error.last, Price::Never),
+            })?;
+        }
+        match atomic.committed {
+            Some(_) => Err(Fate::Unknown(Reason::refused(
+                "MULTI was forbidden while a transaction was checked",
+            ))),
+            None => Ok(atomic.group.ok().map(|group| group.mode)),
+        }
+    }
+
     fn own_key(&self, kind: &str, slot: Option<u16>, name: &str) -> Vec<u8> {
-        let tag = slot.map(|slot| route::tag(slot) + ":").unwrap_or_default();
+        let tag = slot.map(|slot| slot::tag(slot) + ":").unwrap_or_default();
         format!("{}{kind}:{tag}{name}", self.pool.env.config.key_prefix()).into()
     }
 }
 
-impl Atomic<'_> {
+impl<'a> Atomic<'a> {
+    fn new<'c: 'a>(call: &Call<'c>, commands: &'a [Command<'a>], checked: bool) -> Self {
+        let mut allowed = call.allowed(call.pool.router.home());
+        allowed.clustered = call.pool.router.is_cluster();
+        let unfit = |at: usize| {
+            let text = "has a wrong arity, can't run in Lua, or is a script that was not loaded \
+                through this client";
+            let why = plan::fit(&commands[at], &allowed).err().unwrap_or(Fallback::Command);
+            (format!("command {} {text}", at + 1), why)
+        };
+        let mode = if checked { Mode::Atomic } else { Mode::Rehearsed };
+        let varies = |it: &Command<'_>| {
+            it.spec().has(Flags::SUBCOMMANDS)
+                || (it.spec().has(Flags::ARITY_VARIES) && it.has_options())
+        };
+        let id = call.options.idempotency_key.as_deref();
+        Self {
+            commands,
+            id: id.filter(|_| commands.iter().any(Command::is_write)),
+            group: plan::atomic(commands, &allowed).map(|it| Group { mode, ..it }).map_err(unfit),
+            unchecked: commands.iter().any(varies),
+            only_checks: false,
+            no_native: false,
+            was_native: false,
+            rehearsal: Rehearsal::Untried,
+            successor: None,
+            keys: Vec::new(),
+            committed: None,
+        }
+    }
+
     fn slot(&self, router: &Router) -> Result<Option<u16>, Reason> {
         // A call with no key still needs one place for its record.
         Ok(router.slot_of(self.commands)?.or_else(|| router.slot_of_key(self.id?.as_bytes())))
@@ -221,7 +260,7 @@ impl Atomic<'_> {
         // With a wrong arity in it, nothing runs.
         if self.commands.iter().all(Command::arity_holds) {
             let why = self.group.as_ref().err().map_or(Fallback::NoLedger, |(_, why)| *why);
-            call.count_fallbacks(&target.node, self.commands, why);
+            call.go_bare(&target.node.site, self.commands, why)?;
         }
         let (way, extras) =
             (Way::bare(self.commands), Extras { closed_by: &[b"EXEC"], ..Extras::default() });
@@ -232,6 +271,22 @@ impl Atomic<'_> {
             false => call.send(&target.node, &request).await?,
         };
         self.commit_bare(Frames(replies).collect(), target)
+    }
+
+    async fn run_natively(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+    ) -> Result<(), Unanswered> {
+        self.keys = self.commands.iter().flat_map(Command::keys).take(1).map(Vec::from).collect();
+        match call.send(&target.node, &Request::of(self.commands, &Way::Native)).await {
+            Ok(replies) => self.committed = Some(Committed::Replies(judge::native_group(replies)?)),
+            Err(unanswered) => {
+                let Fate::Aborted(replies) = unanswered.fate else { return Err(unanswered) };
+                return self.commit_bare(judge::aborted(Frames(replies)), target);
+            }
+        }
+        Ok(())
     }
 
     async fn run_in_batch(
@@ -285,7 +340,9 @@ impl Atomic<'_> {
 
 impl Work for Atomic<'_> {
     fn destination(&self, router: &Router) -> Option<Destination<'_>> {
-        self.committed.is_none().then(|| Destination::Slot(self.slot(router).unwrap_or(None)))
+        let is_checked = self.group.as_ref().ok().is_none_or(|it| it.mode == Mode::Rehearsed);
+        let is_done = self.committed.is_some() || (self.only_checks && is_checked);
+        (!is_done).then(|| Destination::Slot(self.slot(router).unwrap_or(None)))
     }
 
     async fn attempt(
@@ -296,14 +353,25 @@ impl Work for Atomic<'_> {
         let (site, refuse) = (&target.node.site, |reason| Fate::NotRun(reason, Price::Never));
         let slot = self.slot(&call.pool.router).map_err(refuse)?;
         run::heed(self.successor.as_ref(), target)?;
-        let protects =
-            call.allowed(&target.node).ledger && self.commands.iter().any(Command::is_write);
+        let (allowed, writes) = (call.allowed(site), self.commands.iter().any(Command::is_write));
+        let protects = allowed.lua && writes;
+        let may_be_native = writes && self.id.is_none() && !self.no_native && !target.asking;
+        self.was_native = false;
         match (&self.group, self.id) {
             (Err((why, _)), Some(_)) => {
                 let text = format!("it has an idempotency key, and can't be protected: {why}");
                 Err(refuse(Reason::refused(text)).into())
             }
-            _ if self.rehearsal == Rehearsal::Lost => self.rehearse(call, target).await,
+            _ if self.only_checks || self.rehearsal == Rehearsal::Lost => {
+                self.rehearse(call, target).await
+            }
+            (group, _)
+                if may_be_native
+                    && plan::is_native(self.commands, protects && group.is_ok(), &allowed) =>
+            {
+                self.was_native = true;
+                self.run_natively(call, target).await
+            }
             (Ok(group), id) if id.is_some() || protects => {
                 let unchecked = self.unchecked || site.rehearses.load(Relaxed);
                 match unchecked && group.mode == Mode::Atomic && !target.asking {
@@ -320,7 +388,10 @@ impl Work for Atomic<'_> {
     }
 
     fn fall_back(&mut self, _: &Call<'_>, refusal: Refusal) {
-        self.group = Err((refusal.error, Fallback::Refused));
+        match self.was_native {
+            true => self.no_native = true,
+            false => self.group = Err((refusal.error, Fallback::Refused)),
+        }
     }
 
     fn rest_on(&mut self, successor: &Arc<str>) {

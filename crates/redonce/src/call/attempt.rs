@@ -7,7 +7,7 @@ use futures_util::future::{BoxFuture, Either, select};
 use redonce_core::{
     command::{Command, Flags},
     judge,
-    ledger::{self, Record},
+    ledger::{self, Record, native},
     plan::{self, Allowed, Fallback, Way},
     resp,
     session::{Kind, Payload, Terms},
@@ -20,8 +20,8 @@ use crate::{
     config::Writes,
     error::{Cause, Reason, Unanswered},
     link::own_waker,
-    node::{Exchange, Node, Permit},
-    route,
+    node::{Exchange, Means, Node, Permit, Site},
+    observe, slot,
 };
 
 /// A batch's lengths are 32 bits wide, and servers refuse far less.
@@ -33,6 +33,8 @@ pub(super) struct Request<'a> {
     pub(super) commands: &'a [Command<'a>],
     pub(super) way: &'a Way,
     pub(super) asking: bool,
+    /// Whether it is a read whose keys the server is to track.
+    pub(super) tracked: bool,
     /// See [`Payload::divisible`].
     pub(super) divisible: bool,
     pub(super) extras: Option<&'a Extras<'a>>,
@@ -49,7 +51,11 @@ pub(super) struct Extras<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(commands: &'a [Command<'a>], way: &'a Way, target: &Target<'_>) -> Self {
-        Self { commands, way, asking: target.asking, divisible: false, extras: None }
+        Self { asking: target.asking, ..Self::of(commands, way) }
+    }
+
+    pub(super) fn of(commands: &'a [Command<'a>], way: &'a Way) -> Self {
+        Self { commands, way, asking: false, tracked: false, divisible: false, extras: None }
     }
 
     #[inline(always)]
@@ -60,21 +66,23 @@ impl<'a> Request<'a> {
                 ledger::write_ungrouped(out, command);
                 1
             }
-            (Way::Group(group), commands) => {
-                let plan::Group { program, inline, mode } = &**group;
-                let connector = &node.site.env.connector;
-                let group = ledger::Group {
+            (Way::Group(planned), commands) => {
+                let record = self.extras.and_then(|extras| extras.record);
+                let local_keys = self.extras.map_or(&[][..], |extras| extras.local_keys);
+                ledger::Group { record, local_keys, ..group(planned, commands, &node.site) }
+                    .write(out);
+                payload.program = Some(planned.program.clone());
+                1
+            }
+            (Way::Native, commands) => {
+                let site = &node.site;
+                native::write_item(
+                    out,
                     commands,
-                    inline,
-                    mode: *mode,
-                    record: self.extras.and_then(|extras| extras.record),
-                    local_keys: self.extras.map_or(&[], |extras| extras.local_keys),
-                    clustered: node.site.routed,
-                    resp3: connector.resp3,
-                    db: connector.db,
-                };
-                group.write(out);
-                payload.program = Some(program.clone());
+                    site.refusals.now().allow_witnesses(),
+                    site.env.connector.resp3,
+                );
+                payload.slot = site.slot_of(commands);
                 1
             }
             (_, commands) => {
@@ -90,35 +98,101 @@ impl<'a> Request<'a> {
     }
 }
 
+/// What `commands` need to run at `site` as the `planned` group, with no record and no keys to check.
+pub(super) fn group<'a>(
+    planned: &'a plan::Group,
+    commands: &'a [Command<'a>],
+    site: &Site,
+) -> ledger::Group<'a> {
+    ledger::Group {
+        commands,
+        inline: &planned.inline,
+        mode: planned.mode,
+        record: None,
+        local_keys: &[],
+        clustered: site.routed,
+        resp3: site.env.connector.resp3,
+        db: site.env.connector.db,
+    }
+}
+
 fn not_sent(reason: impl Into<Reason>) -> Unanswered {
     Fate::NotRun(reason.into(), Price::Never).into()
 }
 
 impl<'a> Call<'a> {
-    /// What the planner may count on at `node`.
-    pub(super) fn allowed(&self, node: &Node) -> Allowed<'a> {
-        let env = &self.pool.env;
+    /// What the planner may count on at `site`.
+    #[inline(always)]
+    pub(crate) fn allowed(&self, site: &Site) -> Allowed<'a> {
+        let (env, suspended) = (&self.pool.env, site.refusals.now());
+        let protects = env.settings.writes == Writes::ExactlyOnce;
         Allowed {
-            ledger: env.settings.writes == Writes::ExactlyOnce && node.site.no_ledger().is_none(),
+            lua: protects && !suspended.has(Means::Lua),
+            native: protects && !suspended.has(Means::Native),
+            witnesses: suspended.allow_witnesses(),
+            slots: site.has_slots().then_some(slot::slot),
+            insists: env.settings.insists(),
             resp3: env.connector.resp3,
-            clustered: node.site.routed,
+            clustered: site.routed,
             scripts: &*self.pool.scripts,
         }
     }
 
-    /// Counts the writes among `commands` that go bare though they were to be protected.
-    pub(super) fn count_fallbacks(&self, node: &Node, commands: &[Command<'_>], why: Fallback) {
-        let (env, allowed) = (&self.pool.env, self.allowed(node));
-        let counts = |command: &&Command<'_>| {
-            env.settings.writes == Writes::ExactlyOnce && plan::is_meant_to_be_protected(command)
-        };
-        for command in commands.iter().filter(counts) {
-            let why = node.site.no_ledger().or(plan::fit(command, &allowed).err()).unwrap_or(why);
+    /// Counts the writes among `commands` that go bare though they were to be protected, or ends
+    /// the attempt if none may.
+    pub(crate) fn go_bare(
+        &self,
+        site: &Site,
+        commands: &[Command<'_>],
+        why: Fallback,
+    ) -> Result<(), Unanswered> {
+        let env = &self.pool.env;
+        if env.settings.writes != Writes::ExactlyOnce {
+            return Ok(());
+        }
+        for command in commands.iter().filter(|it| plan::is_meant_to_be_protected(it)) {
+            let refusal = site.refusals.of(Means::Lua);
+            let why = match &refusal {
+                Some(refusal) if refusal.is_about_shards() => Fallback::Shards,
+                Some(_) => Fallback::NoLedger,
+                None if matches!(why, Fallback::Pop | Fallback::Dedicated) => why,
+                None => plan::fit(command, &self.allowed(site)).err().unwrap_or(why),
+            };
+            if env.settings.insists() {
+                let means = if why == Fallback::Pop { Means::Tracking } else { Means::Native };
+                let refusal =
+                    refusal.filter(|it| !it.is_about_shards()).or_else(|| site.refusals.of(means));
+                let words =
+                    refusal.filter(|it| !it.is_about_shards()).map(|it| format!(" ({})", it.error));
+                return Err(not_sent(Reason::refused(format_args!(
+                    "the write can't be protected, and `fallback` is \"refuse\": {}{}",
+                    observe::explain(why),
+                    words.unwrap_or_default(),
+                ))));
+            }
             env.observer.fell_back(why, command.spec().name);
+        }
+        Ok(())
+    }
+
+    /// The usual terms for a request on a dedicated connection, which changes no data.
+    pub(super) fn exchange<'r>(&self, request: &'r [u8], replies: usize) -> Exchange<'r> {
+        Exchange {
+            request,
+            replies,
+            writes: false,
+            settles: false,
+            blocks: Duration::ZERO,
+            movable: false,
+            scripted: false,
+            given_up: None,
+            timeout: self.options.timeout,
+            retries: self.retries_left(),
+            deadline: self.deadline,
         }
     }
 
-    /// An attempt on the node's shared connection.
+    /// An attempt on one of the node's shared connections.
     pub(super) async fn send(
         &mut self,
         node: &Node,
@@ -140,22 +214,32 @@ impl<'a> Call<'a> {
             node.site.breaker.admit_at(self.latest).ok_or_else(|| not_sent(Cause::BreakerOpen))?;
 
         let waker = own_waker().await;
-        let attempt = node.link.submit(self.terms(node, it), waker, |out| it.encode(out, node))?;
+        let lane = matches!(it.way, Way::Native).then(|| node.lanes.enter(node.site.has_slots()));
+        let link = match &lane {
+            Some(lane) => lane.link(),
+            None if it.tracked => &node.lookout,
+            None => &node.link,
+        };
+        let attempt = link.submit(self.terms(node, it), waker, |out| it.encode(out, node))?;
         let (ending, now) = attempt.await;
         self.latest = now;
         // Failures are reported by the link, once for each connection.
-        if ending.as_ref().err().is_none_or(|it| matches!(it.fate, Fate::Refused(_))) {
+        if ending
+            .as_ref()
+            .err()
+            .is_none_or(|it| matches!(it.fate, Fate::Refused(_) | Fate::Aborted(_)))
+        {
             pass.succeed();
         }
         ending
     }
 
     #[inline(always)]
-    fn terms(&self, node: &Node, request: &Request<'_>) -> Terms {
+    pub(super) fn terms(&self, node: &Node, request: &Request<'_>) -> Terms {
         let kind = match request.way {
             Way::Read => Kind::Read,
             Way::Bare | Way::Wait => Kind::Bare,
-            Way::Ungrouped | Way::Group(_) => Kind::Protected,
+            Way::Ungrouped | Way::Group(_) | Way::Native => Kind::Protected,
         };
         let empties =
             |it: &Command<'_>| matches!(it.spec().name, "flushall" | "flushdb" | "swapdb");
@@ -244,54 +328,6 @@ impl<'a> Call<'a> {
             match answer {
                 Some(frames) => Ok(frames),
                 None => self.send(primary, &request).await,
-            }
-        })
-    }
-
-    /// An attempt at a blocking command, on a dedicated connection that closes if the call is dropped.
-    pub(super) fn wait<'f>(
-        &'f mut self,
-        target: &'f Target<'f>,
-        command: &'f Command<'f>,
-    ) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
-        Box::pin(async move {
-            let (node, marks) = (&target.node, command.spec().has(Flags::WAITS));
-            let blocks = command.blocks_for().unwrap_or_default();
-            let mut borrowed = node.borrow(self.deadline).await?;
-            let mut request = Vec::new();
-            if marks {
-                // `WAIT` covers what was written before its own connection's last write, so make one.
-                let tag = node.site.place.ledger_tag().unwrap_or_else(|| route::tag(0));
-                let key = format!("{}wait:{tag}", self.pool.env.config.key_prefix());
-                resp::write_command(&mut request, &[b"SET", key.as_bytes(), b"", b"PX", b"1000"]);
-            }
-            target.asking.then(|| resp::write_command(&mut request, &[b"ASKING"]));
-            resp::write_command(&mut request, command.args());
-
-            let started = clock::now();
-            let exchange = Exchange {
-                request: &request,
-                replies: usize::from(marks) + usize::from(target.asking) + 1,
-                writes: command.is_write(),
-                blocks,
-                movable: true,
-                scripted: false,
-                given_up: self.options.given_up.as_ref(),
-                timeout: self.options.timeout,
-                retries: self.retries_left(),
-                deadline: clock::after(self.deadline, blocks),
-            };
-            let result = borrowed.exchange(&exchange).await;
-            // Time spent blocked on purpose is not the deadline's, for each such command anew.
-            (self.blocked, self.latest) = (true, clock::now());
-            self.deadline = clock::after(self.deadline, blocks.min(self.latest - started));
-
-            let mut replies = result?;
-            // Without its write, `WAIT` would count replicas that have nothing of ours.
-            match resp::error_text(&replies[0]).filter(|_| marks).map(resp::is_redirect) {
-                Some(true) => Err(Fate::Displaced.into()),
-                Some(false) => Ok(replies.swap_remove(0)),
-                None => Ok(replies.swap_remove(exchange.replies - 1)),
             }
         })
     }

@@ -68,7 +68,7 @@ impl Call<'_> {
         // A cluster with one node down still serves the rest, so these may fail.
         for node in self.pool.router.primaries().into_iter().skip(1) {
             let target = Target { node: std::borrow::Cow::Owned(node), asking: false };
-            let _ = self.ask(&target, &[b"PING"]).await;
+            let _ = self.ask(&target, &[b"PING"], false).await;
         }
         Ok(())
     }
@@ -92,7 +92,7 @@ impl Call<'_> {
     pub(crate) async fn borrow(mut self, key: Option<&[u8]>) -> Result<Borrowed, Box<CallError>> {
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
         // Outside a cluster the slot is ignored, and the first dial may show that this is one.
-        let slot = key.map(crate::route::slot);
+        let slot = key.map(crate::slot::slot);
         let borrowed =
             self.errand(slot, |call, target| Box::pin(target.node.borrow(call.deadline)));
         borrowed.await.inspect_err(|error| self.pool.env.observer.failed(error))
@@ -104,12 +104,30 @@ impl Call<'_> {
         slot: Option<u16>,
         words: &[&[u8]],
     ) -> BoxFuture<'f, Answer> {
+        self.read(slot, words, false)
+    }
+
+    /// The same, and has the server say when the keys change.
+    pub(super) fn track<'f>(
+        &'f mut self,
+        slot: Option<u16>,
+        words: &[&[u8]],
+    ) -> BoxFuture<'f, Answer> {
+        self.read(slot, words, true)
+    }
+
+    fn read<'f>(
+        &'f mut self,
+        slot: Option<u16>,
+        words: &[&[u8]],
+        tracked: bool,
+    ) -> BoxFuture<'f, Answer> {
         let words: Arc<[Vec<u8>]> = words.iter().map(|word| word.to_vec()).collect();
         Box::pin(self.errand(slot, move |call, target| {
             let words = words.clone();
             Box::pin(async move {
                 let words: Vec<_> = words.iter().map(Vec::as_slice).collect();
-                call.ask(target, &words).await
+                call.ask(target, &words, tracked).await
             })
         }))
     }
@@ -123,12 +141,18 @@ impl Call<'_> {
         if keys.is_empty() {
             return Ok(());
         }
-        self.ask(target, &[&[&b"EXISTS"[..]], keys].concat()).await.map(drop)
+        self.ask(target, &[&[&b"EXISTS"[..]], keys].concat(), false).await.map(drop)
     }
 
-    async fn ask(&mut self, target: &Target<'_>, words: &[&[u8]]) -> Result<Bytes, Unanswered> {
+    async fn ask(
+        &mut self,
+        target: &Target<'_>,
+        words: &[&[u8]],
+        tracked: bool,
+    ) -> Result<Bytes, Unanswered> {
         let command = [Command::new(words.iter().copied())];
-        let reply = self.send(&target.node, &Request::new(&command, &Way::Read, target)).await?;
+        let request = Request { tracked, ..Request::new(&command, &Way::Read, target) };
+        let reply = self.send(&target.node, &request).await?;
         match judge::passing_error(&reply, target.node.site.routed) {
             Some(error) => Err(Fate::Deferred(error).into()),
             None => Ok(reply),

@@ -12,6 +12,8 @@ mod prepare;
 mod run;
 mod scatter;
 mod sequence;
+mod wait;
+mod watched;
 
 use std::time::Instant;
 

@@ -149,7 +149,7 @@ impl Call<'_> {
     fn learns_scripts(&self) -> bool {
         let home = self.pool.router.home_node();
         self.pool.env.settings.learn_scripts
-            && self.allowed(home).ledger
+            && self.allowed(&home.site).lua
             && !home.site.hangs_up.load(Relaxed)
     }
 

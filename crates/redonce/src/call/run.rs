@@ -6,7 +6,6 @@ use futures_util::future::BoxFuture;
 use redonce_core::{
     judge::{self, Circumstances, History, Next},
     ledger::Refusal,
-    resp,
     unanswered::{Fate, Price},
 };
 
@@ -14,7 +13,7 @@ use super::Call;
 use crate::{
     clock,
     error::{CallError, Cause, Reason, Unanswered},
-    node::{Node, Site},
+    node::{Means, Node, Site},
     route::Router,
 };
 
@@ -35,7 +34,7 @@ pub(super) trait Work: Send + Sync {
         Vec::new()
     }
 
-    /// Lua has refused the last attempt for good.
+    /// The guard of the last attempt has refused it for good.
     fn fall_back(&mut self, _call: &Call<'_>, _refusal: Refusal) {}
 
     /// The last attempt never ran by the word of `successor`: see [`Fate::NotRunOn`].
@@ -142,6 +141,7 @@ impl<'a> Call<'a> {
                 work.rest_on(successor);
             }
             if let Some(refusal) = self.go_on(unanswered.fate, site).await? {
+                refusal.is_about_undeclared_keys().then(|| site.suspend(Means::Lua, &refusal));
                 work.fall_back(self, refusal);
             }
             Ok(())
@@ -149,7 +149,7 @@ impl<'a> Call<'a> {
     }
 
     /// Has `fate` judged and acts on that: it returns when the next attempt is due, with the
-    /// refusal that makes it a bare one, or else ends the call.
+    /// refusal that takes its guard away, or else ends the call.
     async fn go_on(&mut self, mut fate: Fate<Reason>, site: &Site) -> Ended<Option<Refusal>> {
         let (pool, mut redirect) = (self.pool, None);
         match &mut fate {
@@ -160,7 +160,7 @@ impl<'a> Call<'a> {
                 redirect = pool.router.redirect(error.as_bytes(), site);
                 redirect.is_none().then(|| site.place.suspect());
             }
-            Fate::Refused(it) if resp::is_transient(it.error.as_bytes()) => site.place.suspect(),
+            Fate::Refused(it) if it.is_transient() => site.place.suspect(),
             _ => {}
         }
         self.attempts = self.attempts.saturating_sub(u32::from(matches!(fate, Fate::Displaced)));
@@ -177,7 +177,7 @@ impl<'a> Call<'a> {
                     self.past().ask = Some(node);
                 }
             }
-            Next::Bare(refusal) => return Ok(Some(refusal)),
+            Next::FallBack(refusal) => return Ok(Some(refusal)),
             Next::Unknown(reason) => return Err(self.end(reason, true, site)),
             Next::NotExecuted(reason, barred_by) => {
                 self.past().first.get_or_insert_with(|| reason.clone());

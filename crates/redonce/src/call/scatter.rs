@@ -14,7 +14,7 @@ use crate::{
     clock,
     error::{CallError, Cause},
     node::Node,
-    route::slot,
+    slot::slot,
 };
 
 /// A cursor over the cluster is a node's cursor times this, plus the node's number.

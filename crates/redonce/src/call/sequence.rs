@@ -10,7 +10,7 @@ use redonce_core::{
     ledger::{Refusal, Reply},
     plan::{self, Fallback, Way},
     resp::{self, Frames},
-    unanswered::{Fate, Symptom},
+    unanswered::{Fate, Price, Symptom},
 };
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
     run::{self, Destination, Target, Work},
 };
 use crate::{
-    error::{CallError, Unanswered},
+    error::{CallError, Cause, Unanswered},
     node::Node,
     route::Router,
 };
@@ -38,8 +38,14 @@ pub(super) struct Sequence<'s, 'c> {
     only: Option<&'s Arc<Node>>,
     /// Whether commands were routed by slot when it began.
     by_slot: bool,
-    /// Whether the next command goes bare, since Lua has refused it.
-    refused: bool,
+    /// Whether Lua has refused the next command.
+    no_lua: bool,
+    /// Whether the native guard has refused any, or is not wanted.
+    no_native: bool,
+    /// Whether the last attempt was a native one.
+    was_native: bool,
+    /// Whether it ends where Lua won't have a write.
+    lua_only: bool,
     /// How many commands the next attempt may take.
     horizon: u16,
     marks: Option<Box<Marks>>,
@@ -68,7 +74,10 @@ impl<'s, 'c> Sequence<'s, 'c> {
             answers,
             only: None,
             by_slot,
-            refused: false,
+            no_lua: false,
+            no_native: false,
+            was_native: false,
+            lua_only: false,
             horizon: HORIZON,
             marks: None,
         }
@@ -105,12 +114,14 @@ impl<'s, 'c> Sequence<'s, 'c> {
 
     /// How many of the open commands the next attempt takes, and how.
     #[inline(always)]
-    fn plan(&mut self, call: &Call<'_>, target: &Target<'_>) -> (usize, Way) {
+    fn plan(&mut self, call: &Call<'_>, target: &Target<'_>) -> Result<(usize, Way), Unanswered> {
         let (open, node) = (&self.commands[self.next..], &**target.node);
         let most =
-            if self.refused || target.asking { 1 } else { open.len().min(self.horizon.into()) };
-        let mut allowed = call.allowed(node);
-        allowed.ledger &= !std::mem::take(&mut self.refused);
+            if self.no_lua || target.asking { 1 } else { open.len().min(self.horizon.into()) };
+        let mut allowed = call.allowed(&node.site);
+        allowed.lua &= !self.no_lua;
+        // The ledger would have to be on both nodes of a slot that is migrating.
+        allowed.native &= !self.no_native && !target.asking;
         let (mut count, mut way) = plan::next(&open[..most], &allowed);
         if count > 1 && node.site.routed && self.only.is_none() {
             // They were put together by an earlier map.
@@ -124,10 +135,16 @@ impl<'s, 'c> Sequence<'s, 'c> {
                 (count, way) = plan::next(&open[..here], &allowed);
             }
         }
+        self.was_native = matches!(way, Way::Native);
+        self.no_lua &= self.was_native;
         if matches!(way, Way::Bare) {
-            call.count_fallbacks(node, &open[..count], Fallback::Refused);
+            self.sent = 0;
+            if self.lua_only {
+                return Err(Fate::NotRun(Cause::Refused.into(), Price::Never).into());
+            }
+            call.go_bare(&node.site, &open[..count], Fallback::Refused)?;
         }
-        (count, way)
+        Ok((count, way))
     }
 
     /// Takes the answers out of the replies to the last attempt.
@@ -149,6 +166,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
                     let (rulings, refusal) = judge::batch(commands, replies, resp3);
                     (rulings, refusal.map(Fate::Refused))
                 }
+                Way::Native => (judge::native(replies), None),
                 _ if !Frames(replies.clone()).any(|reply| reply.starts_with(b"-")) => {
                     (Frames(replies).map(Ruling::Answered).collect(), None)
                 }
@@ -196,7 +214,11 @@ impl<'s, 'c> Sequence<'s, 'c> {
                     }
                     Ruling::Answered(reply) => self.answer(at, Ok(reply)),
                     Ruling::Lost => {
-                        let mut error = call.end(Symptom::ReplyNotKept.into(), true, site);
+                        let symptom = match way {
+                            Way::Native if self.commands[at].is_write() => Symptom::ReplyUnrecorded,
+                            _ => Symptom::ReplyNotKept,
+                        };
+                        let mut error = call.end(symptom.into(), true, site);
                         error.unknown = self.commands[at].is_write();
                         self.answer(at, Err(error));
                     }
@@ -206,10 +228,29 @@ impl<'s, 'c> Sequence<'s, 'c> {
                     }
                 }
             }
-            self.next = next;
+            (self.next, self.no_lua) = (next, self.no_lua && next == first);
             (next > first).then(|| call.progressed());
             fate.map_or(Ok(()), |fate| Err(fate.into()))
         })
+    }
+
+    /// Takes the `replies` with which a transaction would not queue the last attempt. The errors that
+    /// they start with are what those commands get bare. Any others go in a shorter attempt.
+    fn rule_aborted<'f>(
+        &'f mut self,
+        call: &'f mut Call<'_>,
+        target: &'f Target<'_>,
+        replies: Bytes,
+    ) -> BoxFuture<'f, Result<(), Unanswered>> {
+        let is_error = |reply: &Bytes| resp::error_text(reply).is_some();
+        let errors: Vec<_> = Frames(replies.clone()).take_while(is_error).collect();
+        self.sent = errors.len();
+        if errors.is_empty() {
+            self.horizon = Frames(replies).take_while(|it| !is_error(it)).count() as u16;
+            call.attempts -= 1;
+            return Box::pin(std::future::ready(Ok(())));
+        }
+        self.rule(call, target, &Way::Bare, errors.concat().into())
     }
 
     fn swap(&mut self, a: usize, b: usize) {
@@ -241,7 +282,7 @@ impl Work for Sequence<'_, '_> {
         call: &mut Call<'_>,
         target: &Target<'_>,
     ) -> Result<(), Unanswered> {
-        let (count, way) = self.plan(call, target);
+        let (count, way) = self.plan(call, target)?;
         if let Some(marks) = &self.marks {
             self.sent = 0;
             let successors = &marks.successors[self.next..][..count];
@@ -256,7 +297,13 @@ impl Work for Sequence<'_, '_> {
             _ if call.may_use_replica(&request) => {
                 call.read_from_replica(&target.node, request).await?
             }
-            _ => call.send(&target.node, &request).await?,
+            _ => match call.send(&target.node, &request).await {
+                Ok(replies) => replies,
+                Err(unanswered) => {
+                    let Fate::Aborted(replies) = unanswered.fate else { return Err(unanswered) };
+                    return self.rule_aborted(call, target, replies).await;
+                }
+            },
         };
         let spec = request.commands[0].spec();
         let is_answer = match way {
@@ -269,6 +316,7 @@ impl Work for Sequence<'_, '_> {
         }
         self.answer(self.next, Ok(replies));
         (self.next, self.sent, self.horizon) = (self.next + 1, 0, self.horizon.max(2));
+        self.no_lua = false;
         call.progressed();
         Ok(())
     }
@@ -278,11 +326,14 @@ impl Work for Sequence<'_, '_> {
     }
 
     fn fall_back(&mut self, call: &Call<'_>, refusal: Refusal) {
+        if self.was_native {
+            return self.no_native = true;
+        }
         let command = &self.commands[self.next];
         if command.spec().has(Flags::UNLISTED) && refusal.is_about_the_command() {
             call.pool.catalog.learn(command, command.spec().without_lua());
         }
-        self.refused = true;
+        self.no_lua = true;
     }
 
     fn rest_on(&mut self, successor: &Arc<str>) {
@@ -303,6 +354,20 @@ impl Call<'_> {
     ) {
         let mut sequence = Sequence { only, ..Sequence::new(self, commands, answers) };
         self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(&error));
+    }
+
+    /// Runs one write behind the Lua guard, or fails as [`Cause::Refused`].
+    pub(super) async fn in_lua(&mut self, command: &Command<'_>) -> Answer {
+        let (commands, mut answer) = (std::slice::from_ref(command), [None]);
+        // A sequence leaves it unanswered when its server turns out to be part of a cluster.
+        for _ in 0..2 {
+            if answer[0].is_none() {
+                let mut sequence = Sequence::new(self, commands, &mut answer);
+                (sequence.no_native, sequence.lua_only) = (true, true);
+                self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(&error));
+            }
+        }
+        answer[0].take().unwrap_or_else(|| Err(self.fail(Cause::Refused)))
     }
 
     /// The "not here" or "not now" in a bare command's reply. A script can return any error after

@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 pub(crate) use address::Address;
 pub use cache::{CacheOptions, CacheSettings};
 pub use error::ConfigError;
-pub use pool::{PoolOptions, PoolSettings, ReadFrom, Writes};
+pub use pool::{Fallback, PoolOptions, PoolSettings, ReadFrom, Writes};
 pub use server::BehindUrl;
 use server::ServerOptions;
 pub(crate) use server::ServerSettings;

@@ -23,6 +23,16 @@ pub enum Writes {
     AtMostOnce,
 }
 
+/// What becomes of a write that can't be protected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// It is sent as it is, at most once.
+    Bare,
+    /// It is not sent, and fails as `NotExecuted`.
+    Refuse,
+}
+
 /// Where reads go, under Sentinel or Cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -34,6 +44,7 @@ pub enum ReadFrom {
 }
 
 names!(Writes: ExactlyOnce = "exactly-once", AtMostOnce = "at-most-once");
+names!(Fallback: Bare = "bare", Refuse = "refuse");
 names!(ReadFrom: Primary = "primary", Replica = "replica");
 
 const fn ms(millis: u64) -> Duration {
@@ -56,6 +67,8 @@ macro_rules! pool_settings {
 pool_settings! {
     /// What is promised for a write.
     "writes" => writes: Writes = Writes::ExactlyOnce;
+    /// What becomes of a write that can't be protected.
+    "fallback" => fallback: Fallback = Fallback::Bare;
     /// The time for DNS, TCP, TLS and the handshake.
     "timeouts.connect" => connect_timeout: Duration = ms(1000), positive;
     /// How long a connection may be silent before it is asked whether the server is busy or gone.
@@ -96,7 +109,7 @@ pool_settings! {
     "max_in_flight" => max_in_flight: u32 = 4096, positive;
     /// The most bytes of request in those calls. A larger call goes alone.
     "max_in_flight_bytes" => max_in_flight_bytes: usize = 64 << 20, positive;
-    /// The most calls that wait for a permit or a dedicated connection. More fail at once.
+    /// The most calls that wait for a permit or a dedicated connection, and the most that wait for a job. More fail at once.
     "max_waiting" => max_waiting: usize = 16_384;
     /// The most dedicated connections, for each node.
     "max_connections" => max_connections: u32 = 16, positive;
@@ -208,6 +221,11 @@ impl PoolSettings {
             policy = policy.slow_calls(latency, self.breaker_slow_rate);
         }
         policy
+    }
+
+    /// Whether no write to data may go bare.
+    pub(crate) fn insists(&self) -> bool {
+        self.writes == Writes::ExactlyOnce && self.fallback == Fallback::Refuse
     }
 
     /// Far longer than any call can wait to be settled.

@@ -5,7 +5,7 @@ use std::{fmt, ops::Deref, path::PathBuf, time::Duration};
 use redonce_core::backoff::{Jitter, Strategy};
 use toml::de::DeValue;
 
-use super::{BehindUrl, ReadFrom, Writes};
+use super::{BehindUrl, Fallback, ReadFrom, Writes};
 
 /// Keeps every sum of a clock reading and a few settings far from overflow.
 pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -149,7 +149,7 @@ macro_rules! choices {
     )*};
 }
 
-choices!(Strategy, Jitter, Writes, ReadFrom, BehindUrl);
+choices!(Strategy, Jitter, Writes, Fallback, ReadFrom, BehindUrl);
 
 /// Text that is never shown.
 #[derive(Clone, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use redis::{Pipeline, RedisError, RedisResult, ToRedisArgs};
 use redonce_core::{
     backoff::{Backoff, Jitter},
     command::{Class, Command},
+    plan::{self, Fallback},
     resp::{self, is_redirect, is_transient},
     unanswered::Fate,
 };
@@ -16,6 +17,7 @@ use crate::{
     call::Call,
     client::Client,
     clock,
+    config::Writes,
     error::{CallError, Cause, Outcome, Reason},
     node::{Borrowed, Exchange},
     own_keys::{self, OwnKeys},
@@ -28,7 +30,8 @@ const CONTENTION: Backoff = Backoff::exponential(Duration::from_millis(1))
 
 /// A connection that nobody else uses, so it may hold state such as `WATCH`. Clones share it.
 ///
-/// Commands are sent bare and never retried: a write whose reply is lost is `Unknown`. After a
+/// Nothing on it is ever sent again. An atomic pipeline whose reply is lost is settled like any
+/// write. All else is sent bare, so a write whose reply is lost is `Unknown`. After a
 /// failure or a cancelled call the connection is closed, and later calls are `NotExecuted`. It
 /// goes back to the pool when dropped, unless state is left on it.
 #[derive(Clone)]
@@ -44,8 +47,12 @@ pub(crate) struct Reservation {
     in_multi: bool,
     /// The requests that the server has queued for `EXEC`. Only those that list keys are kept whole.
     queued: Vec<Vec<u8>>,
-    /// Whether it has other state, which nothing takes back.
+    /// Whether an error may have left state on it.
     changed: bool,
+    /// Whether a command has made it unlike the pool's others, where its ledgers are settled.
+    altered: bool,
+    /// Whether a transaction's commands wait for the reply to its `MULTI`, guarded or not.
+    pub(crate) multi_goes_ahead: bool,
     /// Whether a write may have run on it.
     wrote: bool,
 }
@@ -60,16 +67,20 @@ impl Reservation {
             in_multi: false,
             queued: Vec::new(),
             changed: false,
+            altered: false,
+            multi_goes_ahead: false,
             wrote: false,
         })
     }
 
-    /// Sends `commands` together, and gives their replies.
+    /// Sends `commands` together, and gives their replies. A `MULTI` that goes ahead and is
+    /// refused has the only one.
     pub(crate) async fn run(
         &mut self,
         commands: &[Command<'_>],
     ) -> Result<Vec<Bytes>, Box<CallError>> {
         let (pool, site) = (self.client.pool.clone(), self.borrowed.site().clone());
+        let options = self.client.options.clone();
         let fail = |reason: Reason, unknown| {
             let error = CallError { unknown, ..CallError::new(reason, 1, site.name()) };
             pool.env.observer.failed(&error);
@@ -97,6 +108,12 @@ impl Reservation {
             resp::write_command(&mut request, command.args());
             blocks = blocks.saturating_add(command.blocks_for().unwrap_or_default());
         }
+        let body = transaction_in(commands).filter(|_| !self.in_multi);
+        let (call, guardable) = (Call::new(&pool, &options), !self.altered);
+        if body.is_none() && pool.env.settings.insists() {
+            call.go_bare(&site, commands, Fallback::Dedicated)
+                .map_err(|it| fail(reason(it.fate), false))?;
+        }
         for command in commands {
             writes |= self.note(command);
         }
@@ -104,11 +121,11 @@ impl Reservation {
         self.borrowed.clean = false;
         let (wrote_before, started) = (self.wrote, clock::now());
         self.wrote |= writes;
-        let options = &self.client.options;
         let exchange = Exchange {
             request: &request,
             replies: commands.len(),
             writes,
+            settles: false,
             blocks,
             movable: false,
             // What `EXEC` answers is inside an array, where it is not looked at.
@@ -118,7 +135,12 @@ impl Reservation {
             retries: options.max_retries,
             deadline: clock::after(started, blocks.saturating_add(options.deadline)),
         };
-        let result = self.borrowed.exchange(&exchange).await;
+        let protects = pool.env.settings.writes == Writes::ExactlyOnce;
+        let is_guarded = |body: &&[_]| protects && body.iter().any(plan::is_meant_to_be_protected);
+        let result = match body.filter(|body| self.multi_goes_ahead || is_guarded(body)) {
+            Some(body) => Box::pin(call.commit(&mut self.borrowed, body, guardable)).await,
+            None => self.borrowed.exchange(&exchange).await,
+        };
         pool.env.observer.returned(started, clock::now(), !blocks.is_zero());
         match result {
             Ok(mut replies) => {
@@ -131,14 +153,11 @@ impl Reservation {
                 let aborted = |reply: &Bytes| {
                     matches!(reply.first(), Some(b'-' | b'_')) || reply.starts_with(b"*-1")
                 };
-                let one_transaction = matches!(commands, [multi, .., exec] if (multi.spec().name, exec.spec().name) == ("multi", "exec"));
-                if one_transaction
-                    && replies[0].starts_with(b"+")
-                    && replies.last().is_some_and(aborted)
-                {
+                if body.is_some() && replies.last().is_some_and(aborted) {
                     self.wrote = wrote_before;
                 }
-                self.borrowed.clean = !(self.watching || self.in_multi || self.changed);
+                self.borrowed.clean =
+                    !(self.watching || self.in_multi || self.changed || self.altered);
                 for (command, reply) in commands.iter().zip(&mut replies) {
                     self.hide_own_keys(command, reply);
                 }
@@ -147,14 +166,9 @@ impl Reservation {
             Err(Fate::Unknown(reason)) => Err(fail(reason, true)),
             Err(fate) => {
                 self.wrote = wrote_before;
-                Err(fail(
-                    if let Fate::NotRun(reason, _) = fate {
-                        reason
-                    } else {
-                        Cause::ConnectionLost.into()
-                    },
-                    false,
-                ))
+                // A transaction may have been left open, with no way to tell its caller.
+                body.inspect(|_| self.borrowed.close());
+                Err(fail(reason(fate), false))
             }
         }
     }
@@ -187,10 +201,22 @@ impl Reservation {
                 (self.watching, self.in_multi) = (false, false);
                 return name == "exec";
             }
-            _ => self.changed |= command.class() == Class::State,
+            _ => self.altered |= command.class() == Class::State,
         }
         !self.in_multi && !matches!(command.class(), Class::Read | Class::State)
     }
+}
+
+/// The commands between `MULTI` and `EXEC`, if `commands` are one transaction and no more.
+fn transaction_in<'s, 'c>(commands: &'s [Command<'c>]) -> Option<&'s [Command<'c>]> {
+    let [multi, body @ .., exec] = commands else { return None };
+    let is = |command: &Command<'_>, name| command.spec().name == name && command.arity_holds();
+    let ends_it = |it: &Command<'_>| matches!(it.spec().name, "exec" | "discard" | "reset");
+    (is(multi, "multi") && is(exec, "exec") && !body.iter().any(ends_it)).then_some(body)
+}
+
+fn reason(fate: Fate<Reason>) -> Reason {
+    if let Fate::NotRun(reason, _) = fate { reason } else { Cause::ConnectionLost.into() }
 }
 
 impl Client {
@@ -216,7 +242,7 @@ impl Client {
     ///
     /// `body` gets a dedicated connection and an empty atomic pipeline. It returns what the
     /// pipeline's query returns, which is `None` after a conflict. It is also run again when the
-    /// connection is lost before anything was written. The deadline bounds the reruns.
+    /// connection is lost and nothing was written. The deadline bounds the reruns.
     ///
     /// ```no_run
     /// # use redis::AsyncCommands;

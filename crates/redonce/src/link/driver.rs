@@ -142,7 +142,7 @@ impl Driver {
             Poll::Ready(Ok(conn)) => {
                 // A node with no ledger still has to be asked with a key.
                 let prefix = || format!("{}probe:", link.host.env().config.key_prefix()).into();
-                let key = link.host.new_key().unwrap_or_else(|_| prefix());
+                let key = link.host.new_key(None).unwrap_or_else(|_| prefix());
                 let (id, start) =
                     (session.handle_connected(conn.clustered, &key, now), conn.written());
                 sockets.push(Socket { id, conn, start, intake: Intake::default(), error: None });
@@ -161,7 +161,7 @@ impl Driver {
                 session.poll_transmit(
                     socket.id,
                     &mut socket.conn.out,
-                    &|| link.host.new_key(),
+                    &|slot| link.host.new_key(slot),
                     now,
                 );
             }
@@ -264,7 +264,10 @@ fn take_events(
             Event::Closed(id) => {
                 sockets.extract_if(.., |one| one.id == id).for_each(|one| one.conn.discard_unsent())
             }
-            Event::Ended { served } => dialler.connection_ended(served),
+            Event::Ended { served } => {
+                dialler.connection_ended(served);
+                later.push(event);
+            }
             event => later.push(event),
         }
     }

@@ -19,7 +19,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use redonce_core::{
-    ledger::Refusal,
+    ledger::{BatchId, Ledger, Refusal},
     session::{self, Event, Kind, Payload, Terms, Ticket},
     unanswered::{Fate, Price},
 };
@@ -42,17 +42,22 @@ pub(crate) trait Host: Send + Sync {
     fn connect(self: Arc<Self>) -> BoxFuture<'static, Result<Conn, Reason>>;
 
     /// Whether to dial though nothing is queued.
-    fn awaits_connection(&self) -> bool;
+    fn awaits_connection(&self) -> bool {
+        false
+    }
 
-    /// A key of ours on this server that was never used, unless it is to have no ledger.
-    fn new_key(&self) -> Result<Vec<u8>, Refusal>;
+    /// A key of ours on this server that was never used, in `slot` or in any, unless it is to have
+    /// no ledger.
+    fn new_key(&self, slot: Option<u16>) -> Result<Vec<u8>, Refusal>;
 
-    /// The way to a ledger, where it may have left this link's server.
-    fn trail(self: Arc<Self>, origin: &Arc<Link>, ledger: &[u8]) -> Option<Box<dyn Trail>>;
+    /// The way to a ledger of `origin`'s.
+    fn trail(self: Arc<Self>, origin: &Arc<Link>, _ledger: &[u8]) -> Box<dyn Trail> {
+        Box::new(origin.clone())
+    }
 
-    fn served(&self);
+    fn served(&self) {}
 
-    fn reconnected(&self);
+    fn reconnected(&self) {}
 
     fn report(&self, event: Event<Reason>);
 }
@@ -111,6 +116,22 @@ impl Link {
             return Err(Fate::NotRun(Cause::Closed.into(), Price::Never).into());
         }
         let ticket = Some(state.session.submit(terms, waker, encode));
+        self.drive(state);
+        Ok(Attempt { link: self, ticket, polled: false })
+    }
+
+    /// The same for a batch that was lost on another connection, which it settles.
+    pub(crate) fn adopt(
+        self: &Arc<Self>,
+        lost: (Ledger, BatchId, Reason),
+        terms: Terms,
+        waker: Waker,
+    ) -> Result<Attempt<'_>, Fate<Reason>> {
+        let mut state = self.state.lock();
+        if state.life == Life::Aborted {
+            return Err(Fate::Unknown(lost.2));
+        }
+        let ticket = Some(state.session.adopt(lost, terms, waker));
         self.drive(state);
         Ok(Attempt { link: self, ticket, polled: false })
     }

@@ -25,10 +25,19 @@ pub(crate) trait Trail: Send + Sync {
     fn next(&mut self) -> (Arc<Link>, bool);
 
     /// Takes in the error that the last request got.
-    fn follow(&mut self, error: &[u8]);
+    fn follow(&mut self, _error: &[u8]) {}
 
     /// The node that answered, if a failover led there.
-    fn successor(&self) -> BoxFuture<'_, Option<Arc<str>>>;
+    fn successor(&self) -> BoxFuture<'_, Option<Arc<str>>> {
+        Box::pin(std::future::ready(None))
+    }
+}
+
+/// Where a ledger can't move, the link itself redials whoever is the primary.
+impl Trail for Arc<Link> {
+    fn next(&mut self) -> (Arc<Link>, bool) {
+        (self.clone(), false)
+    }
 }
 
 pub(super) fn start(link: &Arc<Link>, doubt: ConnectionId, ledger: &[u8]) {
@@ -36,23 +45,19 @@ pub(super) fn start(link: &Arc<Link>, doubt: ConnectionId, ledger: &[u8]) {
     link.host.env().spawn(settle(link.clone(), doubt, trail));
 }
 
-async fn settle(link: Arc<Link>, doubt: ConnectionId, mut trail: Option<Box<dyn Trail>>) {
+async fn settle(link: Arc<Link>, doubt: ConnectionId, mut trail: Box<dyn Trail>) {
     let mut pace = PACE;
     while let Some(request) = link.signal(|state| state.session.next_inquiry(doubt, clock::now())) {
-        // With no trail, the link itself redials whoever is the primary.
-        let (via, asking) = trail.as_mut().map_or_else(|| (link.clone(), false), |it| it.next());
+        let (via, asking) = trail.next();
         match via.ask(Kind::Settle, asking, &request).await.map_err(|unanswered| unanswered.fate) {
-            Ok(reply) if matches!(reply.first(), Some(b'*' | b':')) => {
-                let successor = match &trail {
-                    Some(trail) if reply.starts_with(b"*") => trail.successor().await,
-                    _ => None,
-                };
+            // That was the deletion.
+            Ok(reply) if reply.starts_with(b":") => {}
+            Ok(reply) if matches!(reply.first(), Some(b'*' | b'$' | b'_')) => {
+                let successor = trail.successor().await;
                 link.signal(|state| state.session.handle_inquiry(doubt, &reply, successor));
             }
             Ok(reply) => {
-                if let (Some(trail), Some(refusal)) = (&mut trail, Refusal::of(&reply, "")) {
-                    trail.follow(refusal.error.as_bytes());
-                }
+                Refusal::of(&reply, "").inspect(|refusal| trail.follow(refusal.error.as_bytes()));
                 tokio::time::sleep(pace.next().unwrap_or_default()).await;
             }
             Err(Fate::NotRun(reason, _)) if reason.cause == Cause::Closed => {

@@ -56,6 +56,10 @@ pub(crate) struct Conn {
     pub(crate) clustered: bool,
     /// Whether it said that it is a primary.
     pub(crate) primary: bool,
+    /// Whether it said that it is a replica.
+    pub(crate) replica: bool,
+    /// Whether, as a dedicated connection, it has had a ledger that passed the test for shards.
+    pub(crate) tested: bool,
     /// Whether the endpoint closes the connection on `HELLO`, so that this one was made without.
     /// It is then a proxy such as twemproxy, which closes on every command that it does not know.
     pub(crate) hello_unanswered: bool,
@@ -77,6 +81,8 @@ impl Conn {
             unflushed: false,
             clustered: false,
             primary: false,
+            replica: false,
+            tested: false,
             hello_unanswered: false,
         }
     }

@@ -166,6 +166,7 @@ impl Connector {
                     None if command == "HELLO" => {
                         conn.clustered = says(&reply, "mode", "cluster") && !self.standalone;
                         conn.primary = says(&reply, "role", "master");
+                        conn.replica = says(&reply, "role", "replica");
                     }
                     None => {}
                 }

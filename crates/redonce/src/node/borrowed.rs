@@ -3,7 +3,7 @@
 use std::{
     future::{pending, poll_fn},
     io,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -14,7 +14,7 @@ use redonce_core::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Site, shelf::Loan};
+use super::{Node, Site, shelf::Loan};
 use crate::{
     clock,
     error::{Cause, Reason},
@@ -30,6 +30,7 @@ pub(crate) struct Borrowed {
     generation: u64,
     since: Instant,
     loan: Loan,
+    node: Weak<Node>,
     _counted: Held,
 }
 
@@ -38,6 +39,8 @@ pub(crate) struct Exchange<'a> {
     pub(crate) request: &'a [u8],
     pub(crate) replies: usize,
     pub(crate) writes: bool,
+    /// Whether those writes can be settled, so that a dead connection is worth leaving.
+    pub(crate) settles: bool,
     /// How long the server may hold it on purpose.
     pub(crate) blocks: Duration,
     /// Whether it is one blocking command, which its call can send again after a failover.
@@ -64,13 +67,39 @@ enum Stop {
 }
 
 impl Borrowed {
-    pub(super) fn new(conn: Conn, generation: u64, loan: Loan) -> Self {
+    pub(super) fn new(conn: Conn, generation: u64, loan: Loan, node: Weak<Node>) -> Self {
         let _counted = loan.site().env.observer.used.hold();
-        Self { conn: Some(conn), clean: true, generation, since: clock::now(), loan, _counted }
+        Self {
+            conn: Some(conn),
+            clean: true,
+            generation,
+            since: clock::now(),
+            loan,
+            node,
+            _counted,
+        }
     }
 
     pub(crate) fn site(&self) -> &Arc<Site> {
         self.loan.site()
+    }
+
+    pub(crate) fn node(&self) -> Option<Arc<Node>> {
+        self.node.upgrade()
+    }
+
+    /// Whether it has had a ledger, and so has passed the test for shards.
+    pub(crate) fn is_tested(&self) -> bool {
+        self.conn.as_ref().is_some_and(|conn| conn.tested)
+    }
+
+    /// Every later exchange fails.
+    pub(crate) fn close(&mut self) {
+        self.conn = None;
+    }
+
+    pub(crate) fn set_tested(&mut self) {
+        self.conn.iter_mut().for_each(|conn| conn.tested = true);
     }
 
     /// Whether its server is still the one that its node stands for.
@@ -166,7 +195,7 @@ async fn wait(
     loop {
         let moved = conn.moved();
         let is_dead = async {
-            if silences == 0 || it.writes || !site.answers().await {
+            if silences == 0 || (it.writes && !it.settles) || !site.answers(it.writes).await {
                 pending::<()>().await;
             }
             // A server that has just become free answers both at about the same time.
@@ -183,7 +212,7 @@ async fn wait(
             site.env.observer.timed_out(Cause::CommandTimeout);
             site.breaker.failure();
         }
-        if !it.writes && silences > 0 && (dead || silences > it.retries) {
+        if silences > 0 && (dead || (!it.writes && silences > it.retries)) {
             return Err(Stop::Silent);
         }
     }

@@ -2,7 +2,10 @@
 
 mod borrowed;
 mod gate;
+mod lanes;
+mod lookout;
 mod place;
+mod refusals;
 mod shelf;
 mod site;
 
@@ -10,17 +13,23 @@ use std::{sync::Arc, time::Instant};
 
 pub(crate) use borrowed::{Borrowed, Exchange};
 pub(crate) use gate::{Gate, Permit};
+use lanes::Lanes;
+use lookout::Lookout;
 pub(crate) use place::Place;
-use redonce_core::{ledger, session};
+use redonce_core::{ledger::Guard, session};
+pub(crate) use refusals::Means;
 use shelf::Shelf;
 pub(crate) use site::Site;
 
-use crate::{config::BehindUrl, env::Env, error::Unanswered, link::Link};
+use crate::{env::Env, error::Unanswered, link::Link};
 
 /// Permits are per node, so that a frozen one can't hold them all.
 pub(crate) struct Node {
     pub(crate) site: Arc<Site>,
+    /// For reads, and all writes but those of the native guard.
     pub(crate) link: Arc<Link>,
+    pub(crate) lanes: Lanes,
+    pub(crate) lookout: Arc<Link>,
     pub(crate) gate: Gate,
     /// A request takes one more permit for each this many bytes, so one gate bounds calls and bytes.
     pub(crate) bytes_per_permit: usize,
@@ -30,22 +39,19 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn new(env: &Arc<Env>, place: impl Place + 'static, replica: bool) -> Arc<Self> {
         let Env { config, settings, .. } = &**env;
-        // A hash tag in the prefix would lead every probe to the ledger's shard.
-        let probes = format!("{}probe:", config.key_prefix().replace(['{', '}'], ""));
-        let session = session::Settings {
+        let site = Arc::new(Site::new(env.clone(), Box::new(place), replica));
+        let session = |guard| session::Settings {
             timeout: settings.command_timeout,
-            ledger: ledger::Settings {
-                ttl: settings.ledger_ttl(),
-                receipt_cap: settings.max_receipt_bytes,
-                probe_prefix: (config.server.behind_url == BehindUrl::Detect).then_some(probes),
-            },
-            gathers: config.gathers,
+            ledger: site.ledger_settings(guard),
+            gathers: config.gathers && guard == Guard::Lua,
             replica,
         };
-        let site = Arc::new(Site::new(env.clone(), Box::new(place), replica));
+        let link = Link::new(site.clone(), session(Guard::Lua));
         let (calls, bytes) = (settings.max_in_flight, settings.max_in_flight_bytes);
         Arc::new(Self {
-            link: Link::new(site.clone(), session),
+            lanes: Lanes::new(&site, &link, &session(Guard::Native)),
+            lookout: Link::new(Arc::new(Lookout(site.clone())), session(Guard::Lua)),
+            link,
             gate: Gate::new(calls, "`max_in_flight` or `max_in_flight_bytes`"),
             bytes_per_permit: (bytes / calls as usize).max(1),
             shelf: Shelf::new(site.clone()),
@@ -54,8 +60,11 @@ impl Node {
     }
 
     /// A dedicated connection.
-    pub(crate) async fn borrow(&self, deadline: Instant) -> Result<Borrowed, Unanswered> {
-        let borrowed = self.shelf.borrow(deadline).await;
+    pub(crate) async fn borrow(
+        self: &Arc<Self>,
+        deadline: Instant,
+    ) -> Result<Borrowed, Unanswered> {
+        let borrowed = self.shelf.borrow(self, deadline).await;
         if borrowed.is_err() && self.site.is_down() {
             // While the breaker is open only the link dials, and so only it sees the server return.
             self.link.rouse();
@@ -66,13 +75,23 @@ impl Node {
     /// Moves every connection, since another server has taken this one's place.
     pub(crate) fn supersede(&self) {
         self.site.next_generation();
-        self.link.supersede();
+        self.links().for_each(|link| link.supersede());
+    }
+
+    /// Its shared connections. Each dials when it is first needed.
+    pub(crate) fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
+        self.lanes.links().chain([&self.lookout, &self.link])
+    }
+
+    /// Has its connections close once they have nothing left to do.
+    pub(crate) fn close(&self) {
+        self.links().for_each(|link| link.close());
+        self.shelf.close();
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.link.close();
-        self.shelf.close();
+        self.close();
     }
 }

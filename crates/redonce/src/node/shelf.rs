@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use redonce_core::unanswered::{Fate, Price};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Borrowed, Gate, Site};
+use super::{Borrowed, Gate, Node, Site};
 use crate::{
     clock,
     env::Upkeep,
@@ -59,6 +59,7 @@ impl Shelf {
 
     pub(super) async fn borrow(
         self: &Arc<Self>,
+        node: &Arc<Node>,
         deadline: Instant,
     ) -> Result<Borrowed, Unanswered> {
         let (site, ended) = (&self.site, |reason| Fate::NotRun(reason, Price::Never));
@@ -86,7 +87,7 @@ impl Shelf {
         if conn.clustered && !site.routed {
             return Err(Fate::Displaced.into());
         }
-        Ok(Borrowed::new(conn, generation, loan))
+        Ok(Borrowed::new(conn, generation, loan, Arc::downgrade(node)))
     }
 
     /// A connection, and whether the server has just answered on it. One under test is off the

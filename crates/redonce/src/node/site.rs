@@ -1,19 +1,20 @@
 //! What a pool knows about one server: where it is, what it allows, and how it is doing.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, Instant},
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use redonce_core::{ledger::Refusal, plan::Fallback, resp, session::Event};
+use redonce_core::{
+    command::Command,
+    ledger::{self, Guard, Refusal},
+    resp,
+    session::Event,
+};
 use tokio::sync::watch;
 
-use super::Place;
+use super::{Means, Place, refusals::Refusals};
 use crate::{
     breaker::Breaker,
     clock,
@@ -22,11 +23,8 @@ use crate::{
     error::{Cause, Reason},
     link::{Host, Link, Trail},
     net::Conn,
-    own_keys,
+    own_keys, slot,
 };
-
-/// How long writes go bare after the server has refused the ledger, before it is asked again.
-const SUSPENSION: Duration = Duration::from_secs(30);
 
 pub(crate) struct Site {
     pub(crate) env: Arc<Env>,
@@ -51,10 +49,13 @@ pub(crate) struct Site {
     shaky: AtomicBool,
     /// Whether the last dial failed, with no call answered since.
     down: AtomicBool,
-    /// Whether `refusal` is in force, so that a write takes no lock to find that it is not.
-    suspended: AtomicBool,
-    /// Why the server last refused the ledger, and until when it is not asked again.
-    refusal: Mutex<Option<(Refusal, Instant)>>,
+    /// Whether that dial was turned away, as by a host whose server has stopped.
+    turned_away: AtomicBool,
+    /// Whether the server last said that it is a replica.
+    pub(super) reads_only: AtomicBool,
+    /// Whether it is no cluster's, and still wants a transaction's keys in one slot.
+    pub(super) keeps_slots_apart: AtomicBool,
+    pub(crate) refusals: Refusals,
 }
 
 impl Site {
@@ -74,8 +75,10 @@ impl Site {
             generation: watch::Sender::new(0),
             shaky: false.into(),
             down: false.into(),
-            suspended: false.into(),
-            refusal: Mutex::new(None),
+            turned_away: false.into(),
+            reads_only: false.into(),
+            keeps_slots_apart: false.into(),
+            refusals: Refusals::default(),
         }
     }
 
@@ -94,21 +97,29 @@ impl Site {
             Ok(conn) => {
                 self.clustered.store(conn.clustered, Relaxed);
                 self.hangs_up.store(conn.hello_unanswered, Relaxed);
+                self.reads_only.store(conn.replica, Relaxed);
                 self.met.store(true, Relaxed);
                 self.env.observer.create_time.record(clock::now() - started);
                 was_down.then(|| self.breaker.end_cooldown());
             }
-            Err(reason) => self.env.observer.timed_out(reason.cause),
+            Err(reason) => {
+                self.turned_away.store(reason.cause == Cause::ConnectFailed, Relaxed);
+                self.env.observer.timed_out(reason.cause)
+            }
         }
         conn
     }
 
     /// Whether the server answers a keyed command on a new connection. If it does while another
-    /// connection is silent, that one is dead, and if not the server is busy.
-    pub(super) async fn answers(&self) -> bool {
+    /// connection is silent, that one is dead, and if not the server is busy. A paused
+    /// server answers reads, so a `write` is asked about with one.
+    pub(super) async fn answers(&self, write: bool) -> bool {
         let key = format!("{}probe:", self.env.config.key_prefix());
         let Ok(mut conn) = self.dial().await else { return false };
-        let reply = conn.request(&[b"HMGET", key.as_bytes(), b"live"]).await;
+        let reply = match write {
+            true => conn.request(&[b"PEXPIRE", key.as_bytes(), b"1"]).await,
+            false => conn.request(&[b"HMGET", key.as_bytes(), b"live"]).await,
+        };
         reply.is_ok_and(|reply| !resp::error_text(&reply).is_some_and(resp::is_busy))
     }
 
@@ -145,26 +156,55 @@ impl Site {
         !self.is_down() && !self.shaky.load(Relaxed)
     }
 
-    /// Why writes go without a ledger for now, if they do.
-    pub(crate) fn no_ledger(&self) -> Option<Fallback> {
-        if !self.suspended.load(Relaxed) {
-            return None;
-        }
-        let refusal = self.refusal.lock();
-        let refusal = refusal.as_ref().filter(|(_, until)| clock::now() < *until);
-        self.suspended.store(refusal.is_some(), Relaxed);
-        refusal.map(
-            |(why, _)| if why.is_about_shards() { Fallback::Shards } else { Fallback::NoLedger },
-        )
+    /// Whether the last dial showed that the server is not there, and not only slow.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.is_down() && self.turned_away.load(Relaxed)
     }
 
-    fn suspend_ledger(&self, refusal: Refusal) {
-        let before = self.refusal.lock().replace((refusal.clone(), clock::now() + SUSPENSION));
-        if !self.suspended.swap(true, Relaxed) {
-            let is_news = before.is_none_or(|(before, _)| before.command != refusal.command);
-            let prefix = self.env.config.key_prefix();
-            self.env.observer.no_ledger(self.name(), is_news.then_some(&refusal), prefix);
+    /// Whether a transaction must stay in one slot.
+    pub(crate) fn has_slots(&self) -> bool {
+        self.routed || self.keeps_slots_apart.load(Relaxed)
+    }
+
+    /// The slot that a ledger must be in to share a transaction with `commands`.
+    pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Option<u16> {
+        let slot = self.has_slots().then(|| commands.iter().flat_map(Command::keys).next())?;
+        // With no key any slot will do, and in a cluster that is one of this node's.
+        slot.map(slot::slot).or((!self.routed).then_some(0))
+    }
+
+    pub(crate) fn ledger_settings(&self, guard: Guard) -> ledger::Settings {
+        let Env { config, settings, .. } = &*self.env;
+        // A hash tag in the prefix would lead every probe to the ledger's shard.
+        let probes = || format!("{}probe:", config.key_prefix().replace(['{', '}'], ""));
+        ledger::Settings {
+            guard,
+            ttl: settings.ledger_ttl(),
+            receipt_cap: settings.max_receipt_bytes,
+            probe_prefix: (config.server.behind_url == BehindUrl::Detect).then(probes),
         }
+    }
+
+    /// Does without `means` for a while, and says so in the log.
+    pub(crate) fn suspend(&self, means: Means, refusal: &Refusal) {
+        if means == Means::Lua && refusal.is_about_shards() {
+            self.refusals.suspend(Means::Native, refusal);
+        }
+        let Some(is_news) = self.refusals.suspend(means, refusal) else { return };
+        let (observer, news) = (&self.env.observer, is_news.then_some(refusal));
+        match means {
+            Means::Lua => observer.no_ledger(self.name(), news, self.env.config.key_prefix()),
+            _ => {
+                news.into_iter().for_each(|it| observer.does_without(self.name(), means.name(), it))
+            }
+        }
+    }
+
+    /// Notes a connection that was lost with requests in flight.
+    pub(super) fn lost(&self, reason: &Reason) {
+        self.shaky.store(true, Relaxed);
+        self.env.observer.lost(self.name(), reason);
+        self.place.suspect();
     }
 }
 
@@ -182,7 +222,7 @@ impl Host for Site {
         self.is_down() && self.breaker.is_cooling()
     }
 
-    fn new_key(&self) -> Result<Vec<u8>, Refusal> {
+    fn new_key(&self, slot: Option<u16>) -> Result<Vec<u8>, Refusal> {
         match self.env.config.server.behind_url {
             BehindUrl::Shards => return Err(Refusal::shards()),
             // It would hang up on the test, and such proxies exist to shard.
@@ -191,13 +231,13 @@ impl Host for Site {
         }
         let name = own_keys::random_name();
         let name = name.ok_or_else(|| Refusal::plain("the system gives no random numbers"))?;
-        let tag = self.place.ledger_tag();
+        let tag = slot.map_or_else(|| self.place.ledger_tag(), |it| Some(slot::tag(it) + ":"));
         let tag = tag.ok_or_else(|| Refusal::plain("the node owns no slot for a ledger"))?;
         Ok(format!("{}ledger:{tag}{name}", self.env.config.key_prefix()).into())
     }
 
-    fn trail(self: Arc<Self>, origin: &Arc<Link>, ledger: &[u8]) -> Option<Box<dyn Trail>> {
-        self.place.trail(self.clone(), origin, ledger)
+    fn trail(self: Arc<Self>, origin: &Arc<Link>, ledger: &[u8]) -> Box<dyn Trail> {
+        self.place.trail(self.clone(), origin, ledger).unwrap_or_else(|| Box::new(origin.clone()))
     }
 
     fn served(&self) {
@@ -214,16 +254,14 @@ impl Host for Site {
     fn report(&self, event: Event<Reason>) {
         match event {
             Event::Lost(reason) => {
-                self.shaky.store(true, Relaxed);
-                self.env.observer.lost(self.name(), &reason);
+                self.lost(&reason);
                 self.breaker.failure();
-                self.place.suspect();
             }
             Event::Unreachable { reason, failed_attempts } => {
                 self.unreachable(&reason, failed_attempts)
             }
             Event::Demoted => self.demoted(),
-            Event::NoLedger(refusal) => self.suspend_ledger(refusal),
+            Event::NoLedger(refusal) => self.suspend(Means::Lua, &refusal),
             Event::Recovered(replies) => {
                 self.served();
                 self.env.observer.recovered.add(replies);

@@ -30,28 +30,43 @@ use crate::{
 
 const LOG_LINES_PER_SECOND: u32 = 5;
 
-/// Each reason for a write to go bare, with its label and what the log says of it once. The first
-/// two are logged where they are found, with the server's own words.
-const FALLBACKS: [(Fallback, &str, Option<&str>); 6] = [
-    (Fallback::NoLedger, "no_ledger", None),
-    (Fallback::Shards, "shards", None),
+/// Each reason for a write to go bare, with its label and its words. The first two are logged where
+/// they are found, with the server's own words, and the others with their first write.
+const FALLBACKS: [(Fallback, &str, &str); 8] = [
+    (Fallback::NoLedger, "no_ledger", "the server refuses the ledger"),
+    (Fallback::Shards, "shards", "the endpoint spreads keys over several servers"),
     (
         Fallback::Command,
         "command",
-        Some("Lua can't run this command, or one beside it in a transaction"),
+        "Lua can't run this command, or one beside it in a transaction, and the native guard is not to be had",
     ),
     (
         Fallback::Script,
         "script",
-        Some("the script has flags, or reaches for Lua's globals or settings"),
+        "the script has flags, or reaches for Lua's globals or settings, and the native guard is not to be had",
     ),
     (
         Fallback::UnseenScript,
         "unseen_script",
-        Some("the script was not loaded through this client"),
+        "the script was not loaded through this client, and the native guard is not to be had",
     ),
-    (Fallback::Refused, "refused", Some("the server refused it inside Lua")),
+    (Fallback::Refused, "refused", "the server refused it behind each guard"),
+    (
+        Fallback::Pop,
+        "blocking_pop",
+        "the server refused the plain pop in Lua, `CLIENT TRACKING` or `EXISTS`, which a blocking pop needs",
+    ),
+    (
+        Fallback::Dedicated,
+        "dedicated",
+        "it is on a dedicated connection, and not in a transaction that a guard can take",
+    ),
 ];
+
+/// Why a write can't be protected, in words.
+pub(crate) fn explain(why: Fallback) -> &'static str {
+    FALLBACKS.iter().find(|it| it.0 == why).map_or("", |it| it.2)
+}
 
 /// What a pool has done since it was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -120,7 +135,7 @@ pub(crate) struct Observer {
     pub(crate) recovered: Count,
     unprotected: Count,
     /// In the order of [`FALLBACKS`].
-    fallbacks: [Count; 6],
+    fallbacks: [Count; 8],
     breaker_openings: Count,
     reconnects: Count,
     latency_alerts: Count,
@@ -341,12 +356,20 @@ impl Observer {
             Some(Refusal { command, error }) => tracing::warn!(
                 pool,
                 node,
-                "writes fall back to at-most-once: the server refused `{command}` on the ledger. \
+                "writes fall back to the native guard, which can't recover most replies, or else to \
+                 at-most-once: the server refused `{command}` on the ledger. \
                  Allow {PERMISSIONS} on ~{prefix}* ({error})",
             ),
             None => {}
         }
         self.emit(Some(node), EventKind::Unprotected);
+    }
+
+    /// Notes a refusal that costs speed, or the protection of only some writes. Those have a
+    /// warning of their own.
+    pub(crate) fn does_without(&self, node: String, means: &str, refusal: &Refusal) {
+        let (pool, Refusal { command, error }) = (&*self.pool, refusal);
+        tracing::info!(pool, node, command, "doing without {means}: {error}");
     }
 
     /// Counts a write that goes bare. `command` is from our table, and so holds nothing of a user's.
@@ -355,7 +378,7 @@ impl Observer {
         for ((_, reason, text), count) in
             FALLBACKS.iter().zip(&self.fallbacks).filter(|it| it.0.0 == why)
         {
-            if let (true, Some(text)) = (count.add_one(), text) {
+            if count.add_one() && !matches!(why, Fallback::NoLedger | Fallback::Shards) {
                 let (pool, command) =
                     (&*self.pool, if command.is_empty() { "other" } else { command });
                 tracing::warn!(pool, command, reason, "a write falls back to at-most-once: {text}");

@@ -14,7 +14,6 @@ use tokio::sync::{Notify, watch};
 use super::{
     map::{self, Redirect, Stretch},
     member::Member,
-    slot::SLOTS,
 };
 use crate::{
     clock,
@@ -22,6 +21,7 @@ use crate::{
     env::{Env, Upkeep},
     error::{Cause, Reason},
     node::{Node, Site},
+    slot::SLOTS,
 };
 
 /// The least time between two readings, however many calls ask for one.

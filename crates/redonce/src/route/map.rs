@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use redonce_core::resp;
 
-use super::slot::SLOTS;
 use crate::config::Address;
+use crate::slot::SLOTS;
 
 /// The endpoint of a node that is to be named by its host name, and has none. Unlike an empty
 /// endpoint, it does not mean the host of the node that speaks.

@@ -5,13 +5,14 @@ use std::sync::{Arc, Weak};
 use futures_util::future::BoxFuture;
 use redonce_core::resp;
 
-use super::{cluster::Cluster, slot};
+use super::cluster::Cluster;
 use crate::{
     config::Address,
     error::{Cause, Reason},
     link::{Link, Trail},
     net::Conn,
     node::{Node, Place, Site},
+    slot,
 };
 
 pub(super) struct Member {

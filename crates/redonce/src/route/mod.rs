@@ -5,7 +5,6 @@ mod fixed;
 mod map;
 mod member;
 mod sentinel;
-mod slot;
 
 use std::{
     borrow::Cow,
@@ -16,13 +15,13 @@ use cluster::Cluster;
 use fixed::Fixed;
 use redonce_core::command::Command;
 use sentinel::Sentinel;
-pub(crate) use slot::{slot, tag};
 
 use crate::{
     config::Address,
     env::Env,
     error::{Cause, Reason},
     node::{Node, Site},
+    slot::slot,
 };
 
 pub(crate) struct Router {
@@ -64,8 +63,7 @@ impl Router {
             self.cluster.get_or_init(|| {
                 Cluster::new(&site.env, site.place.address().into_iter().collect())
             });
-            self.home.link.close();
-            self.home.shelf.close();
+            self.home.close();
         }
     }
 

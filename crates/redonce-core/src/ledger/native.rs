@@ -1,0 +1,258 @@
+//! The native guard: writes as they are, in a `MULTI` that watches its ledger.
+//!
+//! A value that passes through Lua is copied and hashed, and some commands can't pass at all. So
+//! here the ledger is a string: the number of the last transaction that ran, and then one line from
+//! each of its witnesses.
+//!
+//! 1. **Arm** with `WATCH ledger` and `MULTI`, and wait for the answer. A `WATCH` that was delayed
+//!    with its transaction would see no fence, and after a refused `MULTI` the writes would run bare.
+//! 2. **Run**: set the count, the writes, `EXEC`, and the next arming.
+//! 3. **Settle** with `GETEX`, which reads the count and touches the key, so a late `EXEC` aborts.
+
+use bytes::Bytes;
+
+use super::{Forecast, Refusal, Verdict};
+use crate::{
+    command::{Command, whole_number},
+    resp::{self, Frames, write_bulk, write_command, write_header},
+};
+
+/// The ACL rules that the native guard needs on its ledger.
+pub const PERMISSIONS: &str = "+watch +multi +exec +set +getex +pexpire";
+
+/// Stands for a reply that was lost for good. No server answers with a push.
+pub const UNRECORDED: &[u8] = b">0\r\n";
+
+const QUEUED: &[u8] = b"+QUEUED\r\n";
+const OK: &[u8] = b"+OK\r\n";
+
+/// How an item's command gets its reply back after a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Proof {
+    None,
+    Ok,
+    Witness,
+}
+
+/// Appends one call's item, for [`Transaction::push`]. For each command it has the proof, two
+/// lengths, and RESP of those lengths, between which a witness needs the ledger's name.
+pub fn write_item(out: &mut Vec<u8>, commands: &[Command<'_>], witnesses: bool, resp3: bool) {
+    out.reserve(commands.iter().map(|command| command.size() + 32).sum());
+    for command in commands {
+        let start = out.len();
+        out.extend_from_slice(&[0; 9]);
+        let mut head = 0;
+        let proof = match Forecast::of(command) {
+            Some(Forecast::Ok) => Proof::Ok,
+            Some(Forecast::Witnessed(evidence)) if witnesses => {
+                let arguments = evidence.arguments(command, resp3);
+                write_header(out, b'*', 5 + arguments.len());
+                [b"EVAL", &**WITNESS, b"2"].iter().for_each(|word| write_bulk(out, word));
+                head = out.len() - start - 9;
+                write_bulk(out, command.args()[1]);
+                arguments.iter().for_each(|word| write_bulk(out, word));
+                Proof::Witness
+            }
+            _ => Proof::None,
+        };
+        write_command(out, command.args());
+        let lengths = [head, out.len() - start - 9 - head].map(|it| (it as u32).to_ne_bytes());
+        out[start] = proof as u8;
+        out[start + 1..start + 9].copy_from_slice(lengths.as_flattened());
+    }
+}
+
+/// It goes whole each time, since after a `NOSCRIPT` the write would run unseen. So it goes short.
+static WITNESS: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
+    let lines = include_str!("witness.lua").lines().map(str::trim);
+    lines.filter(|line| !line.starts_with("--")).collect::<Vec<_>>().join(" ").into()
+});
+
+/// Appends the arming, which gets two replies.
+pub fn write_arming(out: &mut Vec<u8>, ledger: &[u8]) {
+    write_command(out, &[b"WATCH", ledger]);
+    write_command(out, &[b"MULTI"]);
+}
+
+/// Judges the next two replies, which are to an arming.
+pub fn armed(replies: &mut Frames) -> Result<(), Refusal> {
+    ["watch", "multi"].into_iter().try_for_each(|command| match replies.next() {
+        Some(reply) if reply == OK => Ok(()),
+        reply => Err(refusal(&reply.unwrap_or_default(), command)),
+    })
+}
+
+/// Appends the step that gives the ledger its count. It can't fail where the writes would run.
+pub(super) fn write_count(out: &mut Vec<u8>, ledger: &[u8], n: u64, ttl_ms: u128) {
+    let (mut count, mut ttl) = (itoa::Buffer::new(), itoa::Buffer::new());
+    let (count, ttl) = (count.format(n).as_bytes(), ttl.format(ttl_ms).as_bytes());
+    write_command(out, &[b"SET", ledger, count, b"PX", ttl]);
+}
+
+pub(super) fn write_fence(out: &mut Vec<u8>, ledger: &[u8], ttl_ms: u128) {
+    write_command(out, &[b"GETEX", ledger, b"PX", ttl_ms.to_string().as_bytes()]);
+}
+
+fn refusal(reply: &[u8], command: &str) -> Refusal {
+    let error = || "ERR the endpoint's transactions are unsupported".into();
+    Refusal::of(reply, command).unwrap_or(Refusal { command: command.into(), error: error() })
+}
+
+/// What the replies to a transaction say.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Landing {
+    /// It ran: each call's replies, back to back. With a refusal, a witness failed.
+    Ran(Vec<Bytes>, Option<Refusal>),
+    /// It did not run, since a watched key was touched.
+    Stale,
+    /// It did not run, since the server would not queue some calls' commands. Each of those calls
+    /// has what its commands were answered.
+    Aborted(Vec<Option<Bytes>>),
+    /// It did not run, because of this error.
+    Refused(Refusal),
+    /// The same, where only a witness was refused.
+    Unwitnessed(Refusal),
+    /// Its replies prove nothing. Only settling can tell.
+    Unclear,
+}
+
+/// What is in a ledger's latest transaction. It keeps its buffers from one to the next.
+#[derive(Clone, Debug, Default)]
+pub struct Transaction {
+    proofs: Vec<Proof>,
+    /// How many commands each call has.
+    calls: Vec<usize>,
+    witnesses: usize,
+}
+
+impl Transaction {
+    pub(super) fn clear(&mut self) {
+        self.proofs.clear();
+        self.calls.clear();
+        self.witnesses = 0;
+    }
+
+    /// Appends a call, as [`write_item`] wrote it.
+    pub(super) fn push(&mut self, out: &mut Vec<u8>, mut item: &[u8], ledger: &[u8]) {
+        let before = self.proofs.len();
+        while let Some(([proof, lengths @ ..], rest)) = item.split_first_chunk::<9>() {
+            let length = |at: usize| u32::from_ne_bytes(lengths.as_chunks().0[at]) as usize;
+            let (head, rest) = rest.split_at(length(0));
+            let proof = [Proof::None, Proof::Ok, Proof::Witness][usize::from(*proof)];
+            if proof == Proof::Witness {
+                out.extend_from_slice(head);
+                write_bulk(out, ledger);
+                self.witnesses += 1;
+            }
+            out.extend_from_slice(&rest[..length(1)]);
+            self.proofs.push(proof);
+            item = &rest[length(1)..];
+        }
+        self.calls.push(self.proofs.len() - before);
+    }
+
+    /// How many replies it gets, from its count to its `EXEC`.
+    pub fn replies(&self) -> usize {
+        2 + self.proofs.len() + self.witnesses
+    }
+
+    /// Takes its replies off `replies`, and judges them.
+    pub fn land(&self, replies: &mut Frames) -> Landing {
+        let (mut queued, count) = (replies.clone(), self.replies() - 1);
+        let usual =
+            replies.0.chunks(QUEUED.len()).take(count).take_while(|it| *it == QUEUED).count();
+        replies.0 = replies.0.slice(usual * QUEUED.len()..);
+        let unusual: Vec<_> = replies.take(count - usual).collect();
+        let exec = replies.next().unwrap_or_default();
+        let is_queueing = |reply: &Bytes| reply == QUEUED || resp::error_text(reply).is_some();
+        match resp::elements(&exec) {
+            Some(results) if unusual.is_empty() => self.ran(results).unwrap_or(Landing::Unclear),
+            None if unusual.is_empty() && matches!(&exec[..], b"*-1\r\n" | b"_\r\n") => {
+                Landing::Stale
+            }
+            // Any other reply means that the command ran outside a transaction.
+            None if resp::error_text(&exec).is_some() && unusual.iter().all(is_queueing) => {
+                self.aborted(&mut queued, &exec)
+            }
+            _ => Landing::Unclear,
+        }
+    }
+
+    fn ran(&self, mut results: Frames) -> Option<Landing> {
+        // An ACL that changes between queueing and `EXEC` can fail the count. The writes have run.
+        results.next()?;
+        let mut unseen = None;
+        let calls = self.gather(|proof| {
+            if proof == Proof::Witness {
+                unseen = Refusal::of(&results.next()?, "eval").or(unseen.take());
+            }
+            results.next()
+        })?;
+        results.0.is_empty().then_some(Landing::Ran(calls, unseen))
+    }
+
+    fn aborted(&self, queued: &mut Frames, exec: &[u8]) -> Landing {
+        let own = Refusal::of(&queued.next().unwrap_or_default(), "set");
+        let (mut unseen, mut slots) = (None, None);
+        let calls = self.gather(|proof| {
+            let witness = (proof == Proof::Witness).then(|| queued.next()).flatten();
+            let reply = queued.next()?;
+            let witness = witness.filter(|_| reply == QUEUED);
+            unseen = witness.and_then(|it| Refusal::of(&it, "eval")).or(unseen.take());
+            slots = Refusal::of(&reply, "exec").filter(Refusal::is_about_slots).or(slots.take());
+            Some(reply)
+        });
+        let at_fault = |replies: Bytes| {
+            Frames(replies.clone()).any(|reply| reply != QUEUED).then_some(replies)
+        };
+        let calls: Vec<_> = calls.into_iter().flatten().map(at_fault).collect();
+        match (own.or(slots), unseen) {
+            (Some(refusal), _) => Landing::Refused(refusal),
+            _ if calls.iter().any(Option::is_some) => Landing::Aborted(calls),
+            (_, Some(refusal)) if refusal.is_lasting() => Landing::Unwitnessed(refusal),
+            (_, Some(refusal)) => Landing::Refused(refusal),
+            _ => {
+                let refusal = refusal(exec, "exec");
+                let reason = refusal.error.split_once("because of: ").map(|(_, it)| it.to_owned());
+                Landing::Refused(Refusal { error: reason.unwrap_or(refusal.error), ..refusal })
+            }
+        }
+    }
+
+    /// Judges the reply to the fence, where this is transaction `n`. An error proves nothing.
+    pub(super) fn verdict(&self, reply: &[u8], n: u64) -> Option<Verdict> {
+        let Some(text) = resp::blob(reply) else {
+            return matches!(reply, b"$-1\r\n" | b"_\r\n").then_some(Verdict::Unknown);
+        };
+        let mut lines = text.split(|&byte| byte == b'\n');
+        match lines.next().and_then(whole_number) {
+            Some(count) if count < n => return Some(Verdict::NeverRan),
+            Some(count) if count == n => {}
+            _ => return Some(Verdict::Unknown),
+        }
+        // After a witness that failed, nothing shows whose line is whose.
+        let all_seen = lines.clone().count() == self.witnesses;
+        let is_reply = |line: &&[u8]| {
+            matches!(*line, [b':' | b'+' | b'-', ..] | b"_" | b"$-1") && !line.contains(&b'\r')
+        };
+        let calls = self.gather(|proof| {
+            let line = match proof {
+                Proof::None => None,
+                Proof::Ok => return Some(OK.into()),
+                Proof::Witness => lines.next().filter(|_| all_seen).filter(is_reply),
+            };
+            Some(line.map_or(UNRECORDED.into(), |line| [line, b"\r\n"].concat().into()))
+        });
+        calls.map(Verdict::Ran)
+    }
+
+    /// Each call's replies, back to back, given one for each command in turn.
+    fn gather(&self, mut reply: impl FnMut(Proof) -> Option<Bytes>) -> Option<Vec<Bytes>> {
+        let mut replies = self.proofs.iter().map(|&proof| reply(proof));
+        let call = |&commands: &usize| match commands {
+            1 => replies.next()?,
+            _ => Some(replies.by_ref().take(commands).collect::<Option<Vec<_>>>()?.concat().into()),
+        };
+        self.calls.iter().map(call).collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! Takes a slice of the queue for a connection with the native guard: it becomes one transaction.
+
+use std::time::Instant;
+
+use super::{
+    Caller, Common, Kind, NewKey,
+    attempts::Stage,
+    connection::{self, Connection},
+    pace::{TRANSACTION, TRANSACTION_BYTES},
+};
+use crate::unanswered::{Fate, Symptom};
+
+pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
+    connection: &mut Connection,
+    common: &mut Common<C, R>,
+    out: &mut Vec<u8>,
+    new_key: NewKey<'_>,
+    now: Instant,
+) {
+    let Common { attempts, settings, .. } = common;
+    connection.drop_spent_ledger(attempts, out, now);
+    let (mut tickets, mut taken, mut bytes) = (Vec::new(), 0, 0);
+    let (mut timeout, mut ledgers_slot) = (settings.timeout, None);
+    while taken < TRANSACTION && bytes < TRANSACTION_BYTES {
+        let Some((ticket, attempt)) = attempts.front() else { break };
+        // Anything else would only be queued by a connection that is armed.
+        debug_assert!(attempt.terms.kind == Kind::Protected && !attempt.terms.asking);
+        if connection.clustered && !attempt.terms.routed {
+            attempts.end(ticket, Err(Fate::Displaced));
+            continue;
+        }
+        let slot = attempt.payload.slot;
+        timeout = timeout.min(attempt.terms.timeout);
+        if tickets.is_empty() {
+            match connection.prepare_ledger(settings, new_key, slot, out, now) {
+                Ok(true) => ledgers_slot = slot,
+                Ok(false) => break,
+                Err(refusal) => return connection::refuse_queued(refusal, slot, common),
+            }
+        } else if slot != ledgers_slot {
+            break;
+        }
+        connection.add_to_transaction(&attempt.payload.bytes, tickets.is_empty(), out, now);
+        attempt.stage = Stage::Sent;
+        (taken, bytes) =
+            (taken + attempt.terms.weight as usize, bytes + attempt.payload.bytes.len());
+        tickets.push(ticket);
+        attempts.pop_front();
+    }
+    if !tickets.is_empty() {
+        connection.send_transaction(tickets, out, now);
+    }
+    if timeout < settings.timeout {
+        connection.watch(timeout, now);
+    }
+}

@@ -1,0 +1,273 @@
+//! Blocking commands. A pop is protected plain pops, with a wait for the server's word between
+//! them. The others, and a pop that the server refuses that for, block on a dedicated connection.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use redonce_core::{
+    command::{Command, Flags},
+    plan::Fallback,
+    pop::{self, Pop},
+    resp,
+    unanswered::{Fate, Price},
+};
+
+use super::{Call, run::Target};
+use crate::{
+    clock,
+    error::{CallError, Cause, Reason, Unanswered},
+    node::{Exchange, Means},
+    slot,
+    waiters::{Seat, Turn},
+};
+
+/// A pop that waits this long need not try a key that is known to be empty: word of a job that
+/// came just before it has time to arrive. So idle workers that ask again and again cost nothing.
+const PATIENT: Duration = Duration::from_millis(500);
+/// Word of a change that arrives this soon after such a start may be of one before it.
+const JUST_BEGUN: Duration = Duration::from_millis(50);
+
+/// Why a pop waits no longer.
+enum Stop {
+    /// With a job, or the server's error.
+    Answered(Bytes),
+    /// The server won't have it protected. Nothing was taken.
+    Refused,
+    Failed(Box<CallError>),
+}
+
+impl From<Box<CallError>> for Stop {
+    fn from(error: Box<CallError>) -> Self {
+        let refused = error.last.cause == Cause::Refused && !error.unknown;
+        if refused { Self::Refused } else { Self::Failed(error) }
+    }
+}
+
+impl Call<'_> {
+    /// An attempt at a command that the server may hold.
+    pub(super) fn wait<'f>(
+        &'f mut self,
+        target: &'f Target<'f>,
+        command: &'f Command<'f>,
+    ) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
+        Box::pin(async move {
+            let (site, started) = (&target.node.site, clock::now());
+            let Some(pop) = Pop::of(command) else { return self.block(target, command).await };
+            let stop = match self.allowed(site).lua {
+                true => Waiter::new(self, &pop, started).wait().await,
+                false => Stop::Refused,
+            };
+            let spent = self.spent_blocked(started, pop.timeout);
+            match stop {
+                Stop::Answered(reply) => Ok(reply),
+                Stop::Failed(error) if error.unknown => Err(Fate::Unknown(error.last).into()),
+                Stop::Failed(error) => Err(Fate::NotRun(error.last, Price::Never).into()),
+                Stop::Refused => {
+                    self.go_bare(site, std::slice::from_ref(command), Fallback::Pop)?;
+                    self.block(target, &pop.blocking(&pop.time_left(spent))).await
+                }
+            }
+        })
+    }
+
+    /// Time spent blocked on purpose is not the deadline's, for each such command anew.
+    fn spent_blocked(&mut self, started: Instant, most: Duration) -> Duration {
+        (self.blocked, self.latest) = (true, clock::now());
+        let spent = most.min(self.latest - started);
+        self.deadline = clock::after(self.deadline, spent);
+        spent
+    }
+
+    /// Sends `command` bare, on a dedicated connection that closes if the call is dropped.
+    async fn block(
+        &mut self,
+        target: &Target<'_>,
+        command: &Command<'_>,
+    ) -> Result<Bytes, Unanswered> {
+        let (node, marks) = (&target.node, command.spec().has(Flags::WAITS));
+        let blocks = command.blocks_for().unwrap_or_default();
+        let mut borrowed = node.borrow(self.deadline).await?;
+        let mut request = Vec::new();
+        if marks {
+            // `WAIT` covers what was written before its own connection's last write, so make one.
+            let tag = node.site.place.ledger_tag().unwrap_or_else(|| slot::tag(0));
+            let key = format!("{}wait:{tag}", self.pool.env.config.key_prefix());
+            resp::write_command(&mut request, &[b"SET", key.as_bytes(), b"", b"PX", b"1000"]);
+        }
+        target.asking.then(|| resp::write_command(&mut request, &[b"ASKING"]));
+        resp::write_command(&mut request, command.args());
+
+        let started = clock::now();
+        let exchange = Exchange {
+            writes: command.is_write(),
+            blocks,
+            movable: true,
+            given_up: self.options.given_up.as_ref(),
+            deadline: clock::after(self.deadline, blocks),
+            ..self.exchange(&request, usize::from(marks) + usize::from(target.asking) + 1)
+        };
+        let result = borrowed.exchange(&exchange).await;
+        self.spent_blocked(started, blocks);
+
+        let mut replies = result?;
+        // Without its write, `WAIT` would count replicas that have nothing of ours.
+        match resp::error_text(&replies[0]).filter(|_| marks).map(resp::is_redirect) {
+            Some(true) => Err(Fate::Displaced.into()),
+            Some(false) => Ok(replies.swap_remove(0)),
+            None => Ok(replies.pop().unwrap_or_default()),
+        }
+    }
+}
+
+struct Waiter<'w, 'a> {
+    call: &'w Call<'a>,
+    pop: &'w Pop<'w>,
+    started: Instant,
+    end: Instant,
+    /// Whether the keys have been tried. Only the first try fails on a key of the wrong type.
+    tried: bool,
+    /// Why the last try failed, if it did. Then nothing shows that there was no job.
+    failure: Option<Box<CallError>>,
+}
+
+impl<'w, 'a> Waiter<'w, 'a> {
+    fn new(call: &'w Call<'a>, pop: &'w Pop<'w>, started: Instant) -> Self {
+        let end = clock::after(started, pop.timeout);
+        Self { call, pop, started, end, tried: false, failure: None }
+    }
+
+    async fn wait(mut self) -> Stop {
+        let (env, keys, kind) = (&self.call.pool.env, &self.pop.keys, self.pop.kind());
+        let skips = self.pop.timeout >= PATIENT && env.waiters.are_empty(keys, &kind);
+        if !skips && let Err(stop) = self.try_all().await {
+            return stop;
+        }
+        let Some(seat) = env.waiters.join(keys, &kind, env.settings.max_waiting) else {
+            let reason = Reason::new(Cause::QueueFull, "`max_waiting` callers wait for a job");
+            return Stop::Failed(self.call.fail(reason));
+        };
+        loop {
+            let turn = match self.unless_over(seat.turn()).await {
+                Ok(turn) => turn,
+                Err(stop) => return stop,
+            };
+            self.tried |= clock::now() - self.started > JUST_BEGUN;
+            match self.take(turn, &seat).await {
+                Ok(()) => self.failure = None,
+                Err(Stop::Failed(error)) if self.outlasts(&error) => self.failure = Some(error),
+                Err(stop) => {
+                    seat.leave_after(turn);
+                    return stop;
+                }
+            }
+        }
+    }
+
+    /// Waits for what can be given up at any time, and takes no job.
+    async fn unless_over<T>(&self, work: impl Future<Output = T>) -> Result<T, Stop> {
+        let env = &self.call.pool.env;
+        let given_up = self.call.options.given_up.as_ref().unwrap_or(&env.closing);
+        let closed = || Err(Stop::Failed(self.call.fail(Cause::Closed)));
+        tokio::select! {
+            biased;
+            () = env.closing.cancelled() => closed(),
+            () = given_up.cancelled() => closed(),
+            () = tokio::time::sleep_until(self.end.into()) => Err(match &self.failure {
+                Some(error) => Stop::Failed(error.clone()),
+                None => Stop::Answered(resp::nil_array(env.connector.resp3)),
+            }),
+            output = work => Ok(output),
+        }
+    }
+
+    /// A bare pop would sit out a slow server, and fail only with its connection.
+    fn outlasts(&self, error: &CallError) -> bool {
+        let router = &self.call.pool.router;
+        let node = router.primary_now(router.slot_of_key(self.pop.keys[0]));
+        !error.unknown && !error.last.cause.is_final() && !node.is_some_and(|it| it.site.is_gone())
+    }
+
+    /// Ends with the keys tracked and no job in them, or else with a reason to stop.
+    async fn take(&mut self, turn: Turn, seat: &Seat<'_>) -> Result<(), Stop> {
+        if turn >= Turn::Pop {
+            self.try_all().await?;
+        }
+        // Read before the pop that finds nothing, so that the server speaks of any job after it.
+        let mark = seat.mark();
+        let exists = match self.unless_over(self.look()).await? {
+            Err(Stop::Failed(error)) => {
+                // Until it can be read again, each heartbeat is a try.
+                self.try_all().await?;
+                return if error.last.cause.is_final() { Err(Stop::Failed(error)) } else { Ok(()) };
+            }
+            found => found? || self.pop.is_of_streams(),
+        };
+        if exists {
+            self.try_all().await?;
+        }
+        seat.rest(mark, !exists);
+        Ok(())
+    }
+
+    /// A call of its own for one step, which has the usual time and retries.
+    fn step(&self) -> Call<'a> {
+        let latest = clock::now();
+        let deadline = clock::after(latest.min(self.end), self.call.options.deadline);
+        Call { latest, deadline, ..self.call.fork() }
+    }
+
+    /// Whether any of the keys exists.
+    async fn look(&self) -> Result<bool, Stop> {
+        let router = &self.call.pool.router;
+        let slot = router.slot_of_key(self.pop.keys[0]);
+        if router.primary_now(slot).is_some_and(|it| it.site.refusals.now().has(Means::Tracking)) {
+            return Err(Stop::Refused);
+        }
+        let words = [&[&b"EXISTS"[..]], &self.pop.keys[..]].concat();
+        let reply = self.step().track(slot, &words).await?;
+        resp::integer(&reply).map(|count| count > 0).ok_or(Stop::Refused)
+    }
+
+    /// Ends without a reason to stop if there is no job.
+    async fn try_all(&mut self) -> Result<(), Stop> {
+        let is_first = !std::mem::replace(&mut self.tried, true);
+        let passes_over = |stop: &Stop| matches!(stop, Stop::Answered(reply) if reply.starts_with(b"-WRONGTYPE") && !is_first);
+        match self.try_keys(None).await {
+            Err(stop) if self.pop.is_of_streams() => Err(stop),
+            Err(stop) if self.pop.moves() && passes_over(&stop) => {
+                // With a job to move, the error is about where it was to go.
+                let (key, router) = (self.pop.keys[0], &self.call.pool.router);
+                let jobs = self.step().inquire(router.slot_of_key(key), &[b"LLEN", key]).await?;
+                if resp::integer(&jobs) > Some(0) { Err(stop) } else { Ok(()) }
+            }
+            // One by one, they need no script, which a full server refuses.
+            Err(stop) if passes_over(&stop) || matches!(stop, Stop::Refused) => {
+                if self.pop.keys.len() == 1 {
+                    return if passes_over(&stop) { Ok(()) } else { Err(stop) };
+                }
+                for at in 0..self.pop.keys.len() {
+                    self.try_keys(Some(at))
+                        .await
+                        .or_else(|it| if passes_over(&it) { Ok(()) } else { Err(it) })?;
+                }
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// One plain pop. It is never given up halfway, since it may have taken a job.
+    async fn try_keys(&self, only: Option<usize>) -> Result<(), Stop> {
+        let (pool, plain) = (self.call.pool, self.pop.plain(only));
+        plain.runs_users_code().then(|| pool.scripts.trust(pop::SCRIPT));
+        let reply = self.step().in_lua(&plain).await?;
+        // The words of a script's other errors are not those that the pop would get.
+        let error = resp::error_text(&reply).map(resp::code);
+        if plain.runs_users_code() && error.is_some_and(|code| code != b"WRONGTYPE") {
+            return Err(Stop::Refused);
+        }
+        let reply = self.pop.reply(&plain, reply, pool.env.connector.resp3);
+        reply.map_or(Ok(()), |reply| Err(Stop::Answered(reply)))
+    }
+}

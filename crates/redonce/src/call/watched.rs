@@ -1,0 +1,334 @@
+//! A transaction on a dedicated connection, where its caller may be watching keys.
+//!
+//! It gets a ledger of its own. After a lost reply it is settled like any batch, but never sent
+//! again: a conflict whose reply is lost looks like a lost request, and the watch is gone.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use redonce_core::{
+    command::{Command, Flags},
+    judge,
+    ledger::{
+        self, Answer, Batch, BatchId, Guard, Ledger, Refusal,
+        native::{self, Landing},
+    },
+    plan::{self, Fallback, Group, Way},
+    resp::{self, Frames},
+    unanswered::{Fate, Price, Symptom},
+};
+
+use super::{Call, attempt::Request};
+use crate::{
+    clock,
+    error::{Cause, Reason},
+    link::{Host, own_waker},
+    node::{Borrowed, Exchange, Means, Node},
+};
+
+const OK: Bytes = Bytes::from_static(b"+OK\r\n");
+const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
+
+/// The replies to `MULTI`, to each command and to `EXEC`, as far as they were sent.
+type Transcript = Result<Vec<Bytes>, Fate<Reason>>;
+
+struct Watched<'w, 'a> {
+    call: Call<'a>,
+    node: Arc<Node>,
+    borrowed: &'w mut Borrowed,
+    body: &'w [Command<'w>],
+    /// The reply to `MULTI`, once that was sent. It always goes ahead: were it refused, commands
+    /// that went with it would run.
+    multi: Option<Bytes>,
+}
+
+impl Call<'_> {
+    /// Runs `body` between `MULTI` and `EXEC`, behind a guard if the connection is `guardable`.
+    pub(crate) async fn commit(
+        self,
+        borrowed: &mut Borrowed,
+        body: &[Command<'_>],
+        guardable: bool,
+    ) -> Transcript {
+        let gone = || Reason::new(Cause::ConnectionLost, "its server was replaced");
+        let node = borrowed.node().ok_or_else(|| Fate::NotRun(gone(), Price::Never))?;
+        let mut watched = Watched { call: self, node, borrowed, body, multi: None };
+        if guardable && body.iter().any(plan::is_meant_to_be_protected) {
+            if let Some(transcript) = watched.in_batch().await? {
+                return Ok(transcript);
+            } else if let Some(transcript) = watched.natively().await? {
+                return Ok(transcript);
+            }
+        }
+        watched.bare().await
+    }
+}
+
+impl Watched<'_, '_> {
+    async fn in_batch(&mut self) -> Result<Option<Vec<Bytes>>, Fate<Reason>> {
+        let (site, body) = (self.node.site.clone(), self.body);
+        let allowed = self.call.allowed(&site);
+        // Whatever Lua refuses once `EXEC` has begun costs the watch, so it gets nothing doubtful.
+        let is_sure = |group: &Group| {
+            group.inline.is_empty() && !body.iter().any(|it| it.spec().has(Flags::UNLISTED))
+        };
+        let tried = allowed.lua && !site.refusals.now().has(Means::WatchedBatch);
+        let Some(mut group) = plan::atomic(body, &allowed).ok().filter(|it| tried && is_sure(it))
+        else {
+            return Ok(None);
+        };
+        // On a new connection `MULTI` waits, so that the native guard can step in.
+        let (mut out, untested) = (Vec::new(), !self.borrowed.is_tested() && !site.routed);
+        let Some((mut ledger, count)) = self.open(Guard::Lua, untested, &mut out) else {
+            return Ok(None);
+        };
+        ledger.write_program_test(&mut out, &group.program);
+        let with_multi = self.borrowed.is_tested();
+        with_multi.then(|| resp::write_command(&mut out, &[b"MULTI"]));
+        let mut replies = self.ask(&out, count + 1 + usize::from(with_multi)).await?;
+        self.multi = replies.pop_if(|_| with_multi);
+        replies.pop().filter(|it| it.starts_with(b"+")).inspect(|_| ledger.has(&group.program));
+        if let Err(refusal) = ledger.opened(&replies.concat().into()) {
+            refusal.is_lasting().then(|| site.suspend(Means::Lua, &refusal));
+            self.discard(&ledger);
+            return Ok(None);
+        }
+        self.borrowed.set_tested();
+        site.rehearses.fetch_or(resp::integer(&replies[0]) == Some(0), Relaxed);
+        let checked = match self.begin().await? == OK {
+            true => self.call.check_transaction(body, &site).await?,
+            false => None,
+        };
+        let Some(mode) = checked else {
+            // Bare, it gets the server's own errors, and none of it runs.
+            self.discard(&ledger);
+            return self.send_bare().await.map(Some);
+        };
+        group.mode = mode;
+
+        let (mut item, mut batch, mut out) = (Vec::new(), Batch::default(), Vec::new());
+        let keys: Vec<_> = body.iter().flat_map(Command::keys).filter(|_| site.routed).collect();
+        ledger::Group { local_keys: &keys, ..super::attempt::group(&group, body, &site) }
+            .write(&mut item);
+        batch.push(&item);
+        let id = ledger.write_batch(&mut out, Some(&group.program), &mut batch, clock::now());
+        resp::write_command(&mut out, &[b"EXEC"]);
+        let answer = match self.run(&out, 2, ledger, id).await? {
+            Ran::Settled(frame) => Answer::Ran(Frames(frame)),
+            Ran::Answered(replies, ledger) => match resp::elements(&replies[1]) {
+                None if resp::error_text(&replies[1]).is_none() => {
+                    self.discard(&ledger);
+                    return Ok(Some(self.ended_by(replies[1].clone())));
+                }
+                exec => match exec.map_or(Answer::Stale, |it| Answer::of(&it.0)) {
+                    Answer::Unclear => {
+                        let reason = Symptom::Garbled("a batch failed".into()).into();
+                        Answer::Ran(Frames(self.settle(ledger, id, reason).await?))
+                    }
+                    answer => {
+                        self.discard(&ledger);
+                        answer
+                    }
+                },
+            },
+        };
+        let refusal = match answer {
+            Answer::Ran(mut frames) => {
+                match judge::group(body, &frames.next().unwrap_or_default(), allowed.resp3) {
+                    Ok(replies) => return Ok(Some(self.ended_by(resp::array(&replies)))),
+                    Err(Fate::Refused(refusal)) => Some(refusal),
+                    Err(fate) => return Err(fate),
+                }
+            }
+            Answer::Refused(refusal) => Some(refusal),
+            Answer::Stale | Answer::Unclear => None,
+        };
+        self.explain(Means::WatchedBatch, refusal).await.map(Some)
+    }
+
+    async fn natively(&mut self) -> Result<Option<Vec<Bytes>>, Fate<Reason>> {
+        let (site, body) = (self.node.site.clone(), self.body);
+        if self.multi.is_some() || !plan::is_native(body, false, &self.call.allowed(&site)) {
+            return Ok(None);
+        }
+        // The test for shards has transactions, which would end the watch. So a lane takes it.
+        if !self.borrowed.is_tested() && !site.routed {
+            match self
+                .call
+                .send(&self.node, &Request::of(&[], &Way::Native))
+                .await
+                .map_err(|it| it.fate)
+            {
+                Ok(_) | Err(Fate::Displaced) => {}
+                Err(Fate::Refused(_)) => return Ok(None),
+                Err(Fate::NotRun(reason, _) | Fate::Unknown(reason)) => {
+                    return Err(Fate::NotRun(reason, Price::Never));
+                }
+                Err(_) => return Ok(None),
+            }
+        }
+        let mut out = Vec::new();
+        let Some((mut ledger, count)) = self.open(Guard::Native, false, &mut out) else {
+            return Ok(None);
+        };
+        let replies = self.ask(&out, count).await?;
+        self.multi = replies.last().cloned();
+        if let Err(refusal) = ledger.opened(&replies.concat().into()) {
+            refusal.is_lasting().then(|| site.suspend(Means::Native, &refusal));
+            // Only afterwards, since the connection may be watching it.
+            let transcript = self.bare().await;
+            self.discard(&ledger);
+            return transcript.map(Some);
+        }
+
+        // After a `SELECT` a witness would look for the ledger in another database.
+        let (mut item, mut out, allowed) = (Vec::new(), Vec::new(), self.call.allowed(&site));
+        let witnesses = allowed.witnesses && !body.iter().any(|it| it.spec().name == "select");
+        native::write_item(&mut item, body, witnesses, allowed.resp3);
+        ledger.begin_transaction(&mut out, clock::now());
+        ledger.add_to_transaction(&mut out, &item);
+        let id = ledger.end_transaction(&mut out);
+        let transaction = ledger.transaction().cloned().unwrap_or_default();
+        let replies = match self.run(&out, transaction.replies(), ledger, id).await? {
+            Ran::Settled(replies) => replies,
+            Ran::Answered(replies, ledger) => {
+                self.discard(&ledger);
+                match transaction.land(&mut Frames(replies.concat().into())) {
+                    Landing::Ran(mut calls, _) => calls.pop().unwrap_or_default(),
+                    Landing::Stale => {
+                        return Ok(Some(self.ended_by(resp::nil_array(allowed.resp3))));
+                    }
+                    Landing::Aborted(_) => {
+                        return self.explain(Means::Native, None).await.map(Some);
+                    }
+                    Landing::Refused(it) => {
+                        return self.explain(Means::Native, Some(it)).await.map(Some);
+                    }
+                    Landing::Unwitnessed(it) => {
+                        return self.explain(Means::Witness, Some(it)).await.map(Some);
+                    }
+                    Landing::Unclear => return Err(Fate::Unknown(Symptom::LedgerGone.into())),
+                }
+            }
+        };
+        Ok(Some(self.ended_by(resp::array(&judge::native_group(replies)?))))
+    }
+
+    async fn bare(&mut self) -> Transcript {
+        self.call.go_bare(&self.node.site, self.body, Fallback::Dedicated).map_err(|it| it.fate)?;
+        self.send_bare().await
+    }
+
+    async fn send_bare(&mut self) -> Transcript {
+        let writes = self.body.iter().any(Command::is_write);
+        self.finish("EXEC", writes).await
+    }
+
+    /// Nothing ran, and the watch is spent. If the server has no objection to the commands
+    /// themselves, that is a conflict, and the caller's next try does without the refused `means`.
+    async fn explain(&mut self, means: Means, refusal: Option<Refusal>) -> Transcript {
+        self.multi = None;
+        let mut replies = self.finish("DISCARD", false).await?;
+        if replies[0] != OK {
+            return Ok(replies);
+        }
+        replies.pop();
+        if replies.iter().any(|reply| resp::error_text(reply).is_some()) {
+            return Ok(judge::aborted(replies.into_iter().skip(1)));
+        }
+        refusal.inspect(|refusal| self.node.site.suspend(means, refusal));
+        Ok(self.ended_by(resp::nil_array(self.node.site.env.connector.resp3)))
+    }
+
+    /// Sends the commands as they are, and `end`.
+    async fn finish(&mut self, end: &str, writes: bool) -> Transcript {
+        let multi = self.begin().await?;
+        if multi != OK {
+            return Ok(vec![multi]);
+        }
+        let mut out = Vec::new();
+        self.body.iter().for_each(|command| resp::write_command(&mut out, command.args()));
+        resp::write_command(&mut out, &[end.as_bytes()]);
+        let exchange = Exchange { writes, ..self.call.exchange(&out, self.body.len() + 1) };
+        let replies = self.borrowed.exchange(&exchange).await?;
+        Ok([multi].into_iter().chain(replies).collect())
+    }
+
+    async fn begin(&mut self) -> Result<Bytes, Fate<Reason>> {
+        if self.multi.is_none() {
+            self.multi = self.ask(b"*1\r\n$5\r\nMULTI\r\n", 1).await?.pop();
+        }
+        Ok(self.multi.clone().unwrap_or_default())
+    }
+
+    async fn ask(&mut self, request: &[u8], replies: usize) -> Transcript {
+        self.borrowed.exchange(&self.call.exchange(request, replies)).await
+    }
+
+    /// Appends the opening of a ledger beside the transaction's keys.
+    fn open(&self, guard: Guard, untested: bool, out: &mut Vec<u8>) -> Option<(Ledger, usize)> {
+        let site = &self.node.site;
+        let key = site.new_key(site.slot_of(self.body)).ok()?;
+        Some(Ledger::open(out, key, &site.ledger_settings(guard), untested, clock::now()))
+    }
+
+    /// Sends the batch `id`, and settles it if its replies are lost.
+    async fn run(
+        &mut self,
+        out: &[u8],
+        replies: usize,
+        ledger: Ledger,
+        id: BatchId,
+    ) -> Result<Ran, Fate<Reason>> {
+        let exchange = Exchange { writes: true, settles: true, ..self.call.exchange(out, replies) };
+        match self.borrowed.exchange(&exchange).await {
+            Ok(replies) => Ok(Ran::Answered(replies, ledger.into())),
+            Err(Fate::Unknown(reason)) => self.settle(ledger, id, reason).await.map(Ran::Settled),
+            Err(fate) => {
+                self.discard(&ledger);
+                Err(fate)
+            }
+        }
+    }
+
+    async fn settle(
+        &self,
+        ledger: impl Into<Box<Ledger>>,
+        id: BatchId,
+        reason: Reason,
+    ) -> Result<Bytes, Fate<Reason>> {
+        let terms = self.call.terms(&self.node, &Request::of(self.body, &Way::Native));
+        let lost = (*ledger.into(), id, reason);
+        let (ending, _) = self.node.link.adopt(lost, terms, own_waker().await)?.await;
+        ending.map_err(|unanswered| match unanswered.fate {
+            // The word of a node that took over holds only for keys which it still owns.
+            Fate::NotRunOn(reason, successor) => {
+                let owner = self.call.pool.router.primary_now(self.node.site.slot_of(self.body));
+                match owner.is_some_and(|owner| *owner.site.name() == *successor) {
+                    true => Fate::NotRun(reason, Price::Never),
+                    false => Fate::Unknown(reason),
+                }
+            }
+            fate => fate,
+        })
+    }
+
+    /// Has a ledger deleted, with nobody waiting for that.
+    fn discard(&self, ledger: &Ledger) {
+        let (mut request, link) = (Vec::new(), self.node.link.clone());
+        ledger.write_delete(&mut request);
+        let kind = redonce_core::session::Kind::Settle;
+        self.node.site.env.spawn_upkeep(async move { drop(link.ask(kind, false, &request).await) });
+    }
+
+    fn ended_by(&self, exec: Bytes) -> Vec<Bytes> {
+        [OK].into_iter().chain(self.body.iter().map(|_| QUEUED)).chain([exec]).collect()
+    }
+}
+
+/// How a guarded transaction's replies came.
+enum Ran {
+    Answered(Vec<Bytes>, Box<Ledger>),
+    /// From the ledger: those of its one call.
+    Settled(Bytes),
+}
