@@ -18,10 +18,10 @@ const FEWER_TASKS: &str = "redonce, 256 tasks";
 /// The name, the calls, the tasks, the threads, the value's size, and the target over the fastest peer.
 type Workload = (&'static str, Mix, u32, usize, usize, Option<f64>);
 
-const WORKLOADS: [Workload; 15] = [
+const WORKLOADS: [Workload; 16] = [
     ("GET, 256 tasks", Mix::Get, 256, 1, 16, Some(1.5)),
-    ("nine GETs to one INCR, 256 tasks", Mix::NineToOne, 256, 1, 16, Some(1.25)),
-    ("INCR, 256 tasks", Mix::Incr, 256, 1, 16, Some(0.9)),
+    ("nine GETs to one INCR, 256 tasks", Mix::NineToOne, 256, 1, 16, Some(1.3)),
+    ("INCR, 256 tasks", Mix::Incr, 256, 1, 16, Some(1.1)),
     ("GET, 1 task", Mix::Get, 1, 1, 16, Some(0.97)),
     ("INCR, 1 task", Mix::Incr, 1, 1, 16, Some(0.75)),
     ("GET, 64 tasks", Mix::Get, 64, 1, 16, None),
@@ -31,9 +31,10 @@ const WORKLOADS: [Workload; 15] = [
     ("GET, 256 tasks, 2 threads", Mix::Get, 256, 2, 16, None),
     ("INCR, 256 tasks, 2 threads", Mix::Incr, 256, 2, 16, None),
     ("GET of 1 KB, 256 tasks", Mix::Get, 256, 1, 1000, None),
-    ("SET of 1 KB, 256 tasks", Mix::Set, 256, 1, 1000, None),
-    ("GET of 100 KB, 32 tasks", Mix::Get, 32, 1, 100_000, None),
-    ("SET of 100 KB, 32 tasks", Mix::Set, 32, 1, 100_000, None),
+    ("SET of 1 KB, 256 tasks", Mix::Set, 256, 1, 1000, Some(1.0)),
+    ("SET of 1 KB, 1 task", Mix::Set, 1, 1, 1000, Some(0.9)),
+    ("GET of 100 KB, 32 tasks", Mix::Get, 32, 1, 100_000, Some(1.0)),
+    ("SET of 100 KB, 32 tasks", Mix::Set, 32, 1, 100_000, Some(0.9)),
 ];
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
@@ -73,6 +74,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
                     ..=2.5,
                 );
             }
+            "SET of 1 KB, 256 tasks" | "SET of 100 KB, 32 tasks" => verdict(
+                "server CPU over a bare SET's",
+                server_cpu("redonce") / server_cpu("redonce, at-most-once"),
+                ..=1.3,
+            ),
             _ => {}
         }
         verdict("rate over its own at 256 tasks", ours / results.rate(FEWER_TASKS), 0.8..);

@@ -9,6 +9,7 @@ mod load;
 mod measure;
 mod peer;
 mod proxy;
+mod queue;
 
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ enum Part {
     Cache,
     Cluster,
     Proxy,
+    Queue,
 }
 
 impl Args {
@@ -55,6 +57,7 @@ fn main() -> anyhow::Result<()> {
             Part::Cache => cache::run(&args)?,
             Part::Cluster => cluster::run(&args)?,
             Part::Proxy => proxy::run(&args)?,
+            Part::Queue => queue::run(&args)?,
         }
     }
     Ok(())

@@ -6,6 +6,7 @@
 //! | Calls as RESP bytes, on the client's own path | [`Gateway`] |
 //! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
 //! | Settings, and the live check | [`sidecar_config`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
+//! | Tests | [`without_lua`] |
 
 use std::{
     fmt,
@@ -317,6 +318,14 @@ pub fn primary_address(client: &Client) -> Option<Result<(String, u16), std::pat
         Address::Tcp(host, port) => Ok((host, port)),
         Address::Unix(path) => Err(path),
     })
+}
+
+/// A client with the settings of `base` that sends no batch, so that tests can hold the native
+/// guard against every write.
+pub fn without_lua(base: &Client) -> RedisResult<Client> {
+    let mut config = base.config().clone();
+    config.shuns_lua = true;
+    Client::with_connector(Arc::new(config), base.pool.env.connector.clone())
 }
 
 /// A client with the settings of `base` that talks only to `relay`, which leads to `host`.

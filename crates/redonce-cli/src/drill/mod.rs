@@ -4,6 +4,7 @@ mod contender;
 mod hot_key;
 mod neighbour;
 mod outage;
+mod queue;
 mod report;
 mod sale;
 mod slow;
@@ -49,6 +50,7 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Group {
     Sale,
+    Queue,
     Outage,
     Slow,
     Neighbour,
@@ -192,6 +194,7 @@ async fn scenarios(stage: &Stage, args: &Args) -> anyhow::Result<Vec<Row>> {
     for group in groups {
         progress.set_message(match group {
             Group::Sale => "a flash sale through lost replies, stalls, late requests and silence",
+            Group::Queue => "a job queue through lost replies",
             Group::Outage => "an outage under 200 clients",
             Group::Slow => "a server that is slow, and not dead",
             Group::Neighbour => "a noisy neighbour",
@@ -200,6 +203,7 @@ async fn scenarios(stage: &Stage, args: &Args) -> anyhow::Result<Vec<Row>> {
         });
         rows.extend(match (group, topologies.take_if(|_| group == Group::Failover)) {
             (_, Some(topologies)) => topologies.run().await?,
+            (Group::Queue, _) => queue::run(stage).await?,
             (Group::Outage, _) => outage::run(stage).await?,
             (Group::Slow, _) => slow::run().await?,
             (Group::Neighbour, _) => neighbour::run(stage).await?,

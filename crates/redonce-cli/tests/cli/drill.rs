@@ -36,6 +36,12 @@ fn the_drill_shows_duplicates_with_retries_unknowns_without_and_neither_with_red
         count("outage", "redonce", "requests") < count("outage", "redis-rs + retry", "requests"),
         "{json:#}"
     );
+    let queue = |client| ["ok", "jobs_lost"].map(|key| count("job queue", client, key));
+    assert!(
+        queue("redonce") == [1000, 0] && count("job queue", "redonce", "faults") > 0,
+        "{json:#}"
+    );
+    assert!(queue("redis-rs")[1] > 0 && queue("redis-rs + retry")[1] > 0, "{json:#}");
     assert_eq!(count("hot key expires", "redonce", "loads"), 1);
     assert!(
         count("hot key expires", "moka per process", "loads") > 1

@@ -7,6 +7,7 @@ mod odd_requests;
 mod proxy;
 mod proxy_access;
 mod proxy_clients;
+mod proxy_jobs;
 mod proxy_limits;
 mod proxy_outage;
 mod proxy_pushes;

@@ -212,7 +212,7 @@ async fn a_client_that_gives_up_has_its_unsent_commands_dropped() {
     let (mut writer, mut popper) = (proxy.client(), proxy.client());
     writer.ask("PING");
     popper.send("BLPOP jobs 0");
-    eventually("it blocks", || server.info("blocked_clients").unwrap() == "1").await;
+    eventually("it waits", || proxy.metric("redonce_waiters") == 1).await;
 
     server.freeze();
     writer.send("INCR dropped");
@@ -223,7 +223,7 @@ async fn a_client_that_gives_up_has_its_unsent_commands_dropped() {
     eventually("both are gone", || proxy.has_clients(0)).await;
     server.thaw();
 
-    eventually("it no longer blocks", || server.info("blocked_clients").unwrap() == "0").await;
+    eventually("it no longer waits", || proxy.metric("redonce_waiters") == 0).await;
     assert_eq!(
         proxy.client().ask("INCR n; GET dropped; RPUSH jobs a; LLEN jobs"),
         ":1; $-1; :1; :1"

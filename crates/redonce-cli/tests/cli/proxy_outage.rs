@@ -109,7 +109,7 @@ async fn under_disconnect_an_outage_closes_the_connection() {
     assert!(writer.ask("SYNC").starts_with("-NOTEXECUTED refused"), "a refusal is no outage");
     subscriber.ask("SUBSCRIBE news");
     worker.send("BRPOP jobs 0");
-    eventually("it blocks", || server.info("blocked_clients").unwrap() == "1").await;
+    eventually("it waits", || proxy.metric("redonce_waiters") == 1).await;
 
     server.kill();
 
@@ -197,7 +197,7 @@ async fn waiting_workers_and_subscribers_do_not_hold_up_a_drain_or_lose_a_job_in
     subscriber.ask("SUBSCRIBE news");
     let mut workers: Vec<_> = (0..40).map(|_| proxy.client()).collect();
     workers.iter_mut().for_each(|worker| _ = worker.send("BLPOP jobs 0"));
-    eventually("they block", || server.info("blocked_clients").unwrap() == "40").await;
+    eventually("they wait", || proxy.metric("redonce_waiters") == 40).await;
 
     proxy.terminate();
     (0..30).for_each(|_| server.run("RPUSH jobs x"));

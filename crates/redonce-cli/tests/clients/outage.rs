@@ -14,21 +14,21 @@ use crate::{program::Program, sidecar::Sidecar};
 const OUTAGE: Duration = Duration::from_secs(10);
 const LISTENER: &str = "[[proxy.listeners]]\nlisten = '0'\non_failure = 'disconnect'";
 
-struct Site {
-    proxy: Sidecar,
-    relay: Relay,
-    server: Server,
+pub(crate) struct Site {
+    pub(crate) proxy: Sidecar,
+    pub(crate) relay: Relay,
+    pub(crate) server: Server,
 }
 
 impl Site {
-    fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let server = Server::start();
         let relay = Relay::start(&server).unwrap();
         Self { proxy: Sidecar::start(&relay.url(), LISTENER), relay, server }
     }
 
     /// Python, with arguments that are separated by spaces.
-    fn python(&self, args: &str) -> Command {
+    pub(crate) fn python(&self, args: &str) -> Command {
         let url = format!("redis://{}", self.proxy.listeners[0]);
         let mut command = Command::new("python3");
         command.arg("-B").args(args.split(' ')).envs([("REDIS_URL", &url), ("RQ_REDIS_URL", &url)]);
@@ -52,10 +52,7 @@ async fn outlives_an_outage(worker: &str, one_job: &str) {
     let said = || fs::read_to_string(&path).unwrap();
     let does_a_job = || Program::start(&mut site.python(one_job)).0.wait().unwrap().success();
     assert!(does_a_job(), "{}", said());
-    eventually("the worker waits for its next job", || {
-        site.server.info("blocked_clients").is_some_and(|count| count == "1")
-    })
-    .await;
+    eventually("the worker waits again", || site.proxy.metric("redonce_waiters") == 1).await;
 
     site.cut_off_the_server().await;
     tokio::time::sleep(OUTAGE).await;

@@ -182,7 +182,8 @@ impl Side {
             if let Some(key) = late_key.filter(|key| command.has(key)) {
                 let mut blocked = false;
                 poll(patience, || {
-                    blocked = self.info_is_above_zero("clients", "blocked_clients");
+                    blocked = self.info_is_above_zero("clients", "blocked_clients")
+                        || self.proxy.as_ref().is_some_and(|it| it.metric("redonce_waiters") > 0);
                     blocked || client.has_reply()
                 });
                 if late_key.take_if(|_| blocked).is_some() {

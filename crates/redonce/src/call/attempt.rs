@@ -127,7 +127,7 @@ impl<'a> Call<'a> {
         let (env, suspended) = (&self.pool.env, site.refusals.now());
         let protects = env.settings.writes == Writes::ExactlyOnce;
         Allowed {
-            lua: protects && !suspended.has(Means::Lua),
+            lua: protects && !env.config.shuns_lua && !suspended.has(Means::Lua),
             native: protects && !suspended.has(Means::Native),
             witnesses: suspended.allow_witnesses(),
             slots: site.has_slots().then_some(slot::slot),

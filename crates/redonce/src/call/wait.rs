@@ -147,6 +147,7 @@ impl<'w, 'a> Waiter<'w, 'a> {
             let reason = Reason::new(Cause::QueueFull, "`max_waiting` callers wait for a job");
             return Stop::Failed(self.call.fail(reason));
         };
+        let _counted = env.observer.waiters.hold();
         loop {
             let turn = match self.unless_over(seat.turn()).await {
                 Ok(turn) => turn,

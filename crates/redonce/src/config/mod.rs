@@ -55,6 +55,8 @@ pub struct Config {
     pub(crate) lines: file::Lines,
     /// Set for the proxy, whose requests come in a trickle: see the core's `session/pace.rs`.
     pub(crate) gathers: bool,
+    /// Set to put the native guard to the test: it then takes every write that it can.
+    pub(crate) shuns_lua: bool,
 }
 
 impl Config {
@@ -215,6 +217,7 @@ impl ConfigBuilder {
             default_cache,
             lines: file::Lines::new(),
             gathers: false,
+            shuns_lua: false,
         })
     }
 }

@@ -108,6 +108,8 @@ pub struct Stats {
     pub in_flight: u64,
     /// Calls waiting for the pool now.
     pub waiting: u64,
+    /// Blocking pops waiting for a job now.
+    pub waiting_for_jobs: u64,
     /// Dedicated connections lent now.
     pub connections_used: u64,
     /// Dedicated connections idle now.
@@ -141,6 +143,7 @@ pub(crate) struct Observer {
     latency_alerts: Count,
     pub(crate) in_flight: Gauge,
     pub(crate) waiting: Level,
+    pub(crate) waiters: Level,
     pub(crate) used: Level,
     pub(crate) idle: Level,
 }
@@ -224,6 +227,11 @@ impl Observer {
                 "Calls waiting for the pool",
                 labels.clone(),
             ),
+            waiters: Level::new(
+                "redonce.waiters",
+                "Blocking pops waiting for a job",
+                labels.clone(),
+            ),
             used: connections("used"),
             idle: connections("idle"),
             labels,
@@ -253,6 +261,7 @@ impl Observer {
             reconnects: self.reconnects.get(),
             in_flight,
             waiting: self.waiting.get(),
+            waiting_for_jobs: self.waiters.get(),
             connections_used: self.used.get(),
             connections_idle: self.idle.get(),
         }

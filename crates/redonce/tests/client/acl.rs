@@ -15,7 +15,7 @@ async fn without_a_permission_writes_fall_back_with_a_warning_that_names_it() {
         ("~* +@all -hset", "`hset`"),
         ("~shop:* +@all", "`eval`"),
     ] {
-        let server = Server::builder().config(format!("user shop on >pw {rules}")).start();
+        let server = Server::builder().config(format!("user shop on >pw {rules} -getex")).start();
         let relay = Relay::to(&server).await;
         let (logs, _guard) = capture_logs();
         let client = client(format!("redis://shop:pw@{}", relay.addr()), patient);
@@ -50,7 +50,7 @@ async fn a_permission_taken_from_a_running_client_is_named_by_its_second_write()
     for command in ["hincrby", "hset"] {
         let (logs, _guard) = capture_logs();
         let (server, _relay, client) = setup(patient).await;
-        server.run(&format!("ACL SETUSER default -{command}"));
+        server.run(&format!("ACL SETUSER default -getex -{command}"));
 
         for n in 1..=2 {
             assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), n, "{command}");
@@ -63,8 +63,9 @@ async fn a_permission_taken_from_a_running_client_is_named_by_its_second_write()
 }
 
 #[tokio::test]
-async fn a_server_without_scripts_still_takes_writes() {
-    let server = Server::builder().config(r#"rename-command EVAL """#).start();
+async fn a_server_without_scripts_or_transactions_still_takes_writes() {
+    let server = Server::builder().config(r#"rename-command EVAL """#);
+    let server = server.config(r#"rename-command MULTI """#).start();
     let client = client(server.url(), patient);
     assert_eq!(
         (query::<i64>(&client, "INCR n").await.unwrap(), client.stats().unprotected),
@@ -72,11 +73,14 @@ async fn a_server_without_scripts_still_takes_writes() {
     );
 }
 
-/// A user with its own commands, and the permissions that the manual lists for the ledger.
-fn as_the_manual_says(own: &str) -> ServerBuilder {
+/// A user with its own commands, and the first `count` lists of permissions in the manual.
+fn as_the_manual_says(own: &str, count: usize) -> ServerBuilder {
     let page = crate::manual::page("promise.md");
     let (_, section) = page.split_once("\n## Permissions\n").unwrap();
-    let listed = section.split('`').find(|code| code.starts_with('+')).unwrap();
+    let listed = section.split('`').filter(|code| code.starts_with('+')).take(count);
+    let listed = listed.collect::<Vec<_>>().join(" ");
+    // The page's table escapes the bar.
+    let listed = listed.replace("\\|", "|");
     Server::builder().config(format!("user shop on >pw ~shop:* ~redonce:* {own} {listed}"))
 }
 
@@ -102,12 +106,32 @@ async fn recovers_commands_and_scripts(server: &Server, relay: &Relay) {
 #[tokio::test]
 async fn the_permissions_in_the_manual_are_enough_on_a_server_and_in_a_cluster() {
     let own = "+incr +incrby +multi +exec +discard";
-    let server = as_the_manual_says(own).start();
+    let server = as_the_manual_says(own, 1).start();
     recovers_commands_and_scripts(&server, &Relay::to(&server).await).await;
 
-    let cluster = Cluster::start_with(as_the_manual_says(&format!("{own} +cluster")), 3, 0);
+    let cluster = Cluster::start_with(as_the_manual_says(&format!("{own} +cluster"), 1), 3, 0);
     let member = &cluster.members()[cluster.owner(cluster.slot("shop:n"))];
     recovers_commands_and_scripts(&member.server, &member.relay).await;
+}
+
+#[tokio::test]
+async fn large_values_and_pops_need_no_more_than_the_manual_lists_and_work_with_less() {
+    for (lists, bare) in [(usize::MAX, 0), (1, 1)] {
+        let server = as_the_manual_says("+set +rpush +blpop", lists).start();
+        let relay = Relay::to(&server).await;
+        let client = client(format!("redis://shop:pw@{}", relay.addr()), patient);
+        let value = "v".repeat(10_000);
+        for (line, reply) in
+            [("SET shop:k", redis::Value::Okay), ("RPUSH shop:q", redis::Value::Int(1))]
+        {
+            relay.inject(Fault::CutReply, "mark");
+            assert_eq!(query(&client, &format!("{line} {value}mark")).await, Ok(reply));
+        }
+        let () = query(&client, "BLPOP shop:none 0.2").await.unwrap();
+
+        assert_eq!((client.stats().recovered, client.stats().unprotected), (2, bare));
+        assert_eq!(server.calls("llen") + server.calls("pttl") > 0, bare == 0);
+    }
 }
 
 #[tokio::test]

@@ -144,8 +144,8 @@ async fn a_long_run_answers_as_it_does_bare_wherever_an_odd_reply_falls() {
         let bare: Vec<Value> = pipeline.query_async(&mut direct).await.unwrap();
         assert_eq!(ours, bare, "{odd} at {at}");
     }
-    // Only the commands that the ACL refused went bare, for the server's own words.
-    assert_eq!(client.stats().unprotected, 10);
+    // What the ACL refused got the server's own words behind the native guard.
+    assert_eq!(client.stats().unprotected, 0);
 }
 
 #[tokio::test]

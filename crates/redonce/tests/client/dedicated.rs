@@ -23,12 +23,12 @@ async fn o4_the_block_time_is_added_to_the_timeouts() {
 
     server.run("XADD s * f v");
     assert_ne!(forever.await.unwrap().unwrap(), redis::Value::Nil);
-    assert_eq!((client.stats().command_timeouts, client.stats().connections_idle), (0, 2));
+    assert_eq!((client.stats().command_timeouts, client.stats().connections_idle), (0, 1));
 }
 
 #[tokio::test]
 async fn o4_a_cancelled_pop_closes_its_connection_and_takes_nothing() {
-    let (server, _relay, client) = setup(patient).await;
+    let (server, _relay, client) = setup(at_most_once).await;
     let pop = spawn::<()>(&client, "BLPOP k 0");
     blocked_clients_reach(&server, 1).await;
 
@@ -47,8 +47,8 @@ async fn o4_a_cancelled_pop_closes_its_connection_and_takes_nothing() {
 }
 
 #[tokio::test]
-async fn a_lost_pop_is_unknown_and_a_lost_blocking_read_is_retried() {
-    let (server, relay, client) = setup(patient).await;
+async fn a_lost_bare_pop_is_unknown_and_a_lost_blocking_read_is_retried() {
+    let (server, relay, client) = setup(at_most_once).await;
     server.run("RPUSH jobs a b");
     server.run("XADD stream 1-1 f v");
 
@@ -110,9 +110,11 @@ async fn the_transaction_helper_reruns_after_a_conflict_or_a_loss() {
     let (doubled,): (i64,) = client.transaction(&["n"], double).await.unwrap();
     assert_eq!((doubled, runs.load(SeqCst), relay.faults()), (20, 3, 1));
 
-    relay.inject(Fault::CutReply, "EXEC");
-    let error = client.transaction::<_, (i64,), _>(&["n"], double).await.unwrap_err();
-    assert_eq!((Outcome::of(&error), server.get("n")), (Outcome::Unknown, 40));
+    for (fault, n) in [(Fault::CutReply, 40), (Fault::CutRequest, 80)] {
+        relay.inject(fault, b"\xa3SET");
+        assert_eq!((client.transaction(&["n"], double).await, server.get("n")), (Ok((n,)), n));
+    }
+    assert_eq!((runs.load(SeqCst), relay.faults()), (6, 3));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -214,7 +216,11 @@ async fn the_pool_keeps_between_min_idle_and_max_idle_and_lends_at_most_max_conn
     for _ in 0..5 {
         held.push(client.dedicated().await.unwrap());
     }
-    assert_ended(&failure(&client, "BLPOP k 1").await, Outcome::NotExecuted, Cause::PoolTimeout);
+    assert_ended(
+        &failure(&client, "XREAD BLOCK 1 STREAMS k $").await,
+        Outcome::NotExecuted,
+        Cause::PoolTimeout,
+    );
     assert_eq!(relay.accepted(), 1 + 5);
 
     drop(held);
@@ -233,5 +239,5 @@ async fn idle_connections_that_fall_silent_are_replaced() {
         relay.faults() == 1 && relay.accepted() > before && client.stats().connections_idle == 1
     })
     .await;
-    assert_eq!(query::<Option<String>>(&client, "BLPOP k 0.01").await.unwrap(), None);
+    assert_eq!(query::<Option<String>>(&client, "XREAD BLOCK 1 STREAMS k $").await.unwrap(), None);
 }

@@ -59,7 +59,17 @@ async fn run(conn: &mut impl ConnectionLike, case: &Case, form: Form) -> Vec<Str
         .collect()
 }
 
-async fn compare(protocol: &str, cut: bool) {
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    /// The values are small, so that is Lua wherever it can.
+    AsPlanned,
+    /// The same, with each reply lost and recovered.
+    Recovered,
+    Native,
+}
+
+async fn compare(protocol: &str, way: Way) {
+    let cut = way == Way::Recovered;
     let server = Server::start();
     let relay = Relay::to(&server).await;
     let direct = redis::Client::open(format!("{}?protocol={protocol}", server.url())).unwrap();
@@ -68,6 +78,10 @@ async fn compare(protocol: &str, cut: bool) {
     let mut ours = client(format!("{}?protocol={protocol}", relay.url()), |config| {
         patient(config).breaker_enabled(false)
     });
+
+    if way == Way::Native {
+        ours = redonce::internal::without_lua(&ours).unwrap();
+    }
 
     let (mut compared, mut differences) = (0, Vec::new());
     for case in
@@ -105,6 +119,7 @@ async fn compare(protocol: &str, cut: bool) {
         differences.len(),
         differences.join("\n")
     );
+    assert_eq!(server.calls("hincrby") < 100, way == Way::Native, "batches count with it");
     assert!(
         compared >= 60 && (!cut || ours.stats().recovered >= 40),
         "{compared} {:?}",
@@ -114,22 +129,32 @@ async fn compare(protocol: &str, cut: bool) {
 
 #[tokio::test]
 async fn replies_equal_a_direct_connections_in_resp2() {
-    compare("resp2", false).await;
+    compare("resp2", Way::AsPlanned).await;
 }
 
 #[tokio::test]
 async fn replies_equal_a_direct_connections_in_resp3() {
-    compare("resp3", false).await;
+    compare("resp3", Way::AsPlanned).await;
 }
 
 #[tokio::test]
 async fn recovered_replies_equal_them_too_in_resp2() {
-    compare("resp2", true).await;
+    compare("resp2", Way::Recovered).await;
 }
 
 #[tokio::test]
 async fn recovered_replies_equal_them_too_in_resp3() {
-    compare("resp3", true).await;
+    compare("resp3", Way::Recovered).await;
+}
+
+#[tokio::test]
+async fn so_do_those_behind_the_native_guard_in_resp2() {
+    compare("resp2", Way::Native).await;
+}
+
+#[tokio::test]
+async fn so_do_those_behind_the_native_guard_in_resp3() {
+    compare("resp3", Way::Native).await;
 }
 
 /// Runs each line alone, then all as a pipeline and as a transaction, on both connections.
@@ -157,11 +182,11 @@ async fn assert_same(url: &str, server: &Server, reset: impl Fn(), lines: &[&str
     }
     let mut direct =
         redis::Client::open(url).unwrap().get_multiplexed_async_connection().await.unwrap();
-    let mut ours = client(url, patient);
-    assert_eq!(
-        all(&mut ours, server, &reset, lines).await,
-        all(&mut direct, server, &reset, lines).await
-    );
+    let (mut ours, expected) =
+        (client(url, patient), all(&mut direct, server, &reset, lines).await);
+    let mut native = redonce::internal::without_lua(&ours).unwrap();
+    assert_eq!(all(&mut native, server, &reset, lines).await, expected);
+    assert_eq!(all(&mut ours, server, &reset, lines).await, expected);
     ours
 }
 

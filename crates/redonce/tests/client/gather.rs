@@ -126,7 +126,7 @@ async fn only_a_few_short_commands_among_many_callers_wait() {
     let server = Server::start();
     let relay = Relay::to(&server).await;
     let mut large = redis::pipe();
-    large.set("k", vec![0u8; 64 * 1024]);
+    large.sadd("set", vec![0u8; 64 * 1024]);
 
     for (case, reads, writes, sent) in [
         ("a trickle", AHEAD, increments(63), false),

@@ -1,10 +1,11 @@
 //! Workers push unique ids while the topology is abused, and the lists are checked against what
-//! each worker was told.
+//! each worker was told. Some calls are pipelines with a large write among small ones, so that they
+//! go behind both guards in turn.
 //!
 //! `REDONCE_HISTORY=WRITES,FAILOVERS` makes the runs with failovers longer.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
@@ -19,6 +20,8 @@ use redonce_testkit::{Cluster, Fault, Member, Sentinels, eventually_async};
 use crate::support::*;
 
 const LISTS: u64 = 24;
+/// A value of this size goes behind the native guard, also within a pipeline and in a cluster.
+const LARGE: usize = 80_000;
 
 /// What a worker was told, and when.
 struct Told {
@@ -40,12 +43,22 @@ struct Verdict {
     not_executed: usize,
     unknown: usize,
     twice: usize,
+    out_of_order: usize,
     ran_though_not_executed: usize,
     acknowledged_and_lost: usize,
 }
 
 fn list(id: u64) -> String {
     format!("list:{}", id % LISTS)
+}
+
+/// For each write of a call, whether it is large.
+fn parts(id: u64) -> &'static [bool] {
+    match id % 23 {
+        0 => &[true],
+        1 => &[false, true, false],
+        _ => &[false],
+    }
 }
 
 impl Load {
@@ -56,15 +69,18 @@ impl Load {
             .for_each(|(seed, member)| member.relay.inject_randomly(&cuts, "RPUSH", 0.02, seed));
         let load = Arc::new(Self::default());
         let work = |_| {
-            let (load, client) = (load.clone(), client.clone());
+            let (load, mut client) = (load.clone(), client.clone());
             tokio::spawn(async move {
                 let mut pace = tokio::time::interval(ms(15));
                 pace.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
                 while !load.stop.load(SeqCst) {
                     let id = load.next.fetch_add(1, SeqCst);
-                    let result = query(&client, &format!("RPUSH {} {id}", list(id)))
-                        .await
-                        .map_err(|error| Outcome::of(&error));
+                    let mut pipe = redis::pipe();
+                    for (part, large) in parts(id).iter().enumerate() {
+                        let padding = " ".repeat(if *large { LARGE } else { 0 });
+                        pipe.rpush(list(id), format!("{id}.{part}{padding}"));
+                    }
+                    let result = pipe.exec_async(&mut client).await.map_err(|it| Outcome::of(&it));
                     load.told.lock().push(Told { id, result, at: Instant::now() });
                     pace.tick().await;
                 }
@@ -105,21 +121,25 @@ impl Load {
         self.stop.store(true, SeqCst);
         futures_util::future::try_join_all(workers).await.unwrap();
 
-        let mut runs = HashMap::new();
+        let mut runs: HashMap<u64, Vec<usize>> = HashMap::new();
         for id in 0..LISTS {
-            for id in query::<Vec<u64>>(client, &format!("LRANGE {} 0 -1", list(id))).await.unwrap()
+            for item in
+                query::<Vec<String>>(client, &format!("LRANGE {} 0 -1", list(id))).await.unwrap()
             {
-                *runs.entry(id).or_insert(0usize) += 1;
+                let (id, part) = item.trim_end().split_once('.').unwrap();
+                runs.entry(id.parse().unwrap()).or_default().push(part.parse().unwrap());
             }
         }
         let mut verdict = Verdict::default();
         for Told { id, result, .. } in self.told.lock().iter() {
-            let runs = runs.get(id).copied().unwrap_or(0);
-            verdict.twice += usize::from(runs > 1);
+            let ran = runs.remove(id).unwrap_or_default();
+            let runs = ran.len();
+            verdict.twice += usize::from(BTreeSet::from_iter(&ran).len() < runs);
+            verdict.out_of_order += usize::from(!ran.is_sorted());
             match result {
                 Ok(()) => {
                     verdict.acknowledged += 1;
-                    verdict.acknowledged_and_lost += usize::from(runs == 0);
+                    verdict.acknowledged_and_lost += usize::from(runs < parts(*id).len());
                 }
                 Err(Outcome::Unknown) => verdict.unknown += 1,
                 Err(_) => {
@@ -129,7 +149,9 @@ impl Load {
             }
         }
         println!("{verdict:?} after {} cuts\n{:?}", cuts(), client.stats());
-        assert_eq!((verdict.twice, verdict.ran_though_not_executed), (0, 0), "{verdict:?}");
+        let Verdict { twice, out_of_order, ran_though_not_executed, .. } = verdict;
+        assert_eq!((twice, out_of_order, ran_though_not_executed), (0, 0, 0), "{verdict:?}");
+        assert!(members.iter().any(|it| it.server.calls("llen") > 0), "no witness has run");
         verdict
     }
 }

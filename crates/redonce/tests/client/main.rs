@@ -18,9 +18,11 @@ mod history;
 mod idempotency;
 mod manual;
 mod moves;
+mod native;
 mod observe;
 mod overload;
 mod own_keys;
+mod pops;
 mod released;
 mod retry;
 mod sentinel;
@@ -29,4 +31,5 @@ mod slow;
 mod support;
 #[cfg(feature = "tls")]
 mod tls;
+mod watched;
 mod writes;

@@ -1,36 +1,60 @@
 //! A failover in which the old primary stays up, and goes on answering those who stay.
 
-use redonce::{Cause, Outcome};
+use redonce::{Cause, ConfigBuilder, Outcome};
 use redonce_testkit::{
     Cluster, Fault, Relay, Sentinels, Server, eventually, eventually_async, free_port,
 };
 
 use crate::{dedicated::payload, support::*};
 
-async fn blocks_on(server: &Server) {
-    eventually("the worker waits there", || server.info("blocked_clients").unwrap() == "1").await;
+/// A worker with protected pops and one with bare ones.
+struct Workers([tokio::task::JoinHandle<redis::RedisResult<(String, String)>>; 2]);
+
+impl Workers {
+    async fn wait_on(
+        server: &Server,
+        url: &str,
+        set: impl Fn(ConfigBuilder) -> ConfigBuilder,
+    ) -> Self {
+        let clients = [patient, at_most_once].map(|kind| client(url, |config| set(kind(config))));
+        let workers = Self(clients.map(|client| spawn(&client, "BRPOP b 0")));
+        eventually("the workers wait there", || Self::are_on(server)).await;
+        workers
+    }
+
+    fn are_on(server: &Server) -> bool {
+        ["blocked_clients", "tracking_clients"]
+            .iter()
+            .all(|it| server.info(it).as_deref() == Some("1"))
+    }
+
+    async fn get_jobs_from(self, server: &Server) {
+        let has_failed = || self.0.iter().any(|worker| worker.is_finished());
+        eventually("they move, or fail", || has_failed() || Self::are_on(server)).await;
+        server.run("RPUSH b job job");
+        for worker in self.0 {
+            assert_eq!(worker.await.unwrap().unwrap().1, "job");
+        }
+    }
 }
 
 #[tokio::test]
 async fn readers_workers_and_subscribers_follow_an_address_to_its_new_primary() {
     let [old, new] = [Server::start(), Server::start()];
     let relay = Relay::to(&old).await;
-    let [reader, worker] =
-        [(); 2].map(|()| client(relay.url(), |config| patient(config).idle_check(ms(200))));
+    let reader = client(relay.url(), |config| patient(config).idle_check(ms(200)));
     old.run("SET home 1");
     new.run("SET home 2");
     let mut subscriber = reader.subscriber();
     subscriber.subscribe("news").await.unwrap();
     assert_eq!(query::<i64>(&reader, "GET home").await.unwrap(), 1);
-    let job = spawn::<(String, String)>(&worker, "BRPOP jobs 0");
-    blocks_on(&old).await;
+    let workers = Workers::wait_on(&old, &relay.url(), |config| config.idle_check(ms(200))).await;
 
     relay.retarget(&new);
     old.run(&format!("REPLICAOF 127.0.0.1 {}", free_port().unwrap()));
 
     eventually_async("reads move", async || query(&reader, "GET home").await == Ok(2)).await;
-    new.run("RPUSH jobs job");
-    assert_eq!(job.await.unwrap().unwrap().1, "job");
+    workers.get_jobs_from(&new).await;
     assert_eq!(payload(&mut subscriber).await, "gap");
     new.run("PUBLISH news hello");
     assert_eq!(payload(&mut subscriber).await, "hello");
@@ -39,37 +63,24 @@ async fn readers_workers_and_subscribers_follow_an_address_to_its_new_primary() 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_worker_follows_the_sentinels_to_the_new_primary() {
     let set_up = Sentinels::start();
-    let client = client("redis://unused", |config| {
-        patient(config).sentinel(Sentinels::MASTER, set_up.nodes())
-    });
-    let job = spawn::<(String, String)>(&client, "BRPOP jobs 0");
-    blocks_on(&set_up.members()[0].server).await;
+    let sentinels = |config: ConfigBuilder| config.sentinel(Sentinels::MASTER, set_up.nodes());
+    let workers = Workers::wait_on(&set_up.members()[0].server, "redis://unused", sentinels).await;
 
     set_up.sentinels()[0].run(&format!("SENTINEL FAILOVER {}", Sentinels::MASTER));
-    let new = &set_up.members()[1].server;
-    eventually("it moves, or fails", || {
-        job.is_finished()
-            || new.try_query::<String>("CLIENT LIST").is_ok_and(|it| it.contains("brpop"))
-    })
-    .await;
 
-    new.run("RPUSH jobs job");
-    assert_eq!(job.await.unwrap().unwrap().1, "job");
+    workers.get_jobs_from(&set_up.members()[1].server).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_worker_follows_a_clusters_planned_failover() {
     let cluster = Cluster::start(3, 1);
     let (old, new) = (&cluster.members()[0].server, &cluster.members()[3].server);
-    let client = client(cluster.url(), patient);
-    let job = spawn::<(String, String)>(&client, "BRPOP b 0");
-    blocks_on(old).await;
+    let workers = Workers::wait_on(old, &cluster.url(), |config| config).await;
 
     new.run("CLUSTER FAILOVER");
     meanwhile(|| cluster.await_failover(cluster.slot("b"), 0));
 
-    let () = query(&client, "RPUSH b job").await.unwrap();
-    assert_eq!(job.await.unwrap().unwrap().1, "job");
+    workers.get_jobs_from(new).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

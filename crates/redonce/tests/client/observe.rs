@@ -140,7 +140,7 @@ async fn timeouts_are_counted_by_layer_and_open_the_breaker() {
 #[tokio::test]
 async fn pool_use_is_shown() {
     let (server, _relay, client, scrape) =
-        observed(|config| config.max_connections(2).max_idle(2).min_idle(1));
+        observed(|config| at_most_once(config).max_connections(2).max_idle(2).min_idle(1));
     let pops: Vec<_> = (0..3).map(|_| spawn::<()>(&client, "BLPOP q 0")).collect();
     eventually("two block", || server.info("blocked_clients").unwrap() == "2").await;
     scrape.assert(&[
@@ -167,7 +167,7 @@ async fn pool_use_is_shown() {
 async fn unprotected_writes_are_counted_and_announced() {
     let (server, _relay, client, scrape) = observed(|config| config);
     let mut events = client.events();
-    server.run("ACL SETUSER default -eval");
+    server.run("ACL SETUSER default -eval -multi");
     let () = query(&client, "INCR n").await.unwrap();
     let () = query(&client, "INCR n").await.unwrap();
     scrape.assert(&[("redonce_writes_unprotected", 2)]);

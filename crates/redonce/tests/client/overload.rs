@@ -130,7 +130,7 @@ async fn o2_a_call_that_waits_for_the_pool_holds_no_probe() {
     relay.inject(Fault::CutRequest, "trip");
     failure(&client, "GET trip").await;
 
-    let _waiter = probe(&client, "BLPOP never 0");
+    let _waiter = probe(&client, "XREAD BLOCK 0 STREAMS never $");
     eventually("it waits", || client.stats().waiting == 1).await;
     let () = query(&client, "GET k").await.unwrap();
     breaker_becomes(&mut events, BreakerState::Closed).await;
@@ -338,7 +338,7 @@ async fn shutdown_lets_running_calls_end_and_leaves_nothing_behind() {
 
 #[tokio::test]
 async fn a_shutdown_that_runs_out_of_time_tells_each_call_the_truth() {
-    let (_server, relay, client) = setup(patient).await;
+    let (_server, relay, client) = setup(at_most_once).await;
     relay.inject(Fault::Silence, "INCR");
     let calls = ["INCR n", "GET n", "BLPOP q 0"].map(|line| spawn::<()>(&client, line));
     eventually("all are sent", || relay.faults() == 1 && client.stats().connections_used == 1)
@@ -359,7 +359,9 @@ async fn the_error_for_a_full_pool_names_its_settings() {
     let (server, _relay, client) = setup(|config| set(config).pool_timeout(ms(50))).await;
     server.freeze();
 
-    for (line, limit) in [("GET k", "max_in_flight"), ("BLPOP q 0", "max_connections")] {
+    for (line, limit) in
+        [("GET k", "max_in_flight"), ("XREAD BLOCK 0 STREAMS s $", "max_connections")]
+    {
         let [_running, waiting, refused] = [(); 3].map(|()| spawn::<()>(&client, line));
         for (call, setting) in [(waiting, "timeouts.pool"), (refused, "max_waiting")] {
             let error = call.await.unwrap().unwrap_err().to_string();

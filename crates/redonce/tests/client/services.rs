@@ -164,7 +164,7 @@ async fn the_server_says_where_the_keys_of_a_command_that_we_dont_know_are() {
 
 #[tokio::test]
 async fn each_fallback_is_counted_by_its_reason_and_logged_once() {
-    let server = Server::start();
+    let server = Server::builder().config("user default on nopass ~* +@all -watch").start();
     let (logs, _guard) = capture_logs();
     let (scrape, client) =
         Scrape::of(|| client(server.url(), |config| patient(config).learn_scripts(false)));
@@ -244,7 +244,8 @@ async fn a_scripts_own_readonly_error_is_not_taken_for_a_failover() {
 
     cmd("PING").exec_async(&mut client).await.unwrap();
     cmd("PING").exec_async(&mut dedicated).await.unwrap();
-    assert_eq!(relay.accepted(), 2);
+    eval.exec_async(&mut client).await.unwrap_err();
+    assert_eq!(relay.accepted(), 3, "one is the native guard's");
 }
 
 #[tokio::test]

@@ -26,7 +26,7 @@ async fn a_transfer_that_keeps_moving_may_take_longer_than_the_command_timeout()
     let read: Vec<u8> = client.get("large").await.unwrap();
 
     assert!(read == value);
-    assert_eq!((server.calls("set"), server.calls("get"), relay.accepted()), (1, 1, 1));
+    assert_eq!((client.stats().command_timeouts, server.calls("get"), relay.accepted()), (0, 1, 2));
 }
 
 #[tokio::test]
@@ -67,13 +67,15 @@ async fn a_late_reply_wins_over_a_receipt_that_was_too_large_to_keep() {
 
 #[tokio::test]
 async fn a_blocking_pop_delivers_its_job_after_a_stall() {
-    let (server, relay, client) = setup(watchful).await;
-    server.run("RPUSH jobs job");
+    for writes in [redonce::Writes::ExactlyOnce, redonce::Writes::AtMostOnce] {
+        let (server, relay, client) = setup(|config| watchful(config).writes(writes)).await;
+        server.run("RPUSH jobs job");
 
-    relay.inject(Fault::DelayRequest(ms(800)), "BRPOP");
-    let (_, job): (String, String) = query(&client, "BRPOP jobs 0.1").await.unwrap();
+        relay.inject(Fault::DelayRequest(ms(800)), "RPOP");
+        let (_, job): (String, String) = query(&client, "BRPOP jobs 0.1").await.unwrap();
 
-    assert_eq!((&*job, relay.faults()), ("job", 1));
+        assert_eq!((&*job, relay.faults()), ("job", 1));
+    }
 }
 
 #[tokio::test]
@@ -172,7 +174,7 @@ async fn waiting_for_work_is_no_latency_and_does_not_hold_up_a_shutdown() {
     assert!(client.stats().p99 < ms(300), "{:?}", client.stats());
 
     let worker = spawn::<()>(&client, "BRPOP jobs 0");
-    eventually("it waits", || server.info("blocked_clients").unwrap() == "1").await;
+    eventually("it waits", || client.stats().waiting_for_jobs == 1).await;
 
     assert!(client.shutdown(AGES / 2).await);
     assert_eq!(Cause::of(&worker.await.unwrap().unwrap_err()), Some(Cause::Closed));

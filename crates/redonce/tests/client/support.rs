@@ -16,6 +16,11 @@ pub(crate) fn patient(config: ConfigBuilder) -> ConfigBuilder {
     config.connect_timeout(AGES).command_timeout(AGES).deadline(AGES).pool_timeout(AGES)
 }
 
+/// For tests of what is sent as it is: a blocking pop then blocks on the server.
+pub(crate) fn at_most_once(config: ConfigBuilder) -> ConfigBuilder {
+    patient(config).writes(redonce::Writes::AtMostOnce)
+}
+
 pub(crate) fn client(
     url: impl Into<String>,
     set: impl FnOnce(ConfigBuilder) -> ConfigBuilder,

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use redis::{AsyncCommands, ErrorKind, Script, ServerErrorKind};
-use redonce::{Cause, Client, Outcome, Writes};
+use redis::{ErrorKind, Script, ServerErrorKind};
+use redonce::{Cause, Client, Outcome};
 use redonce_testkit::{Fault, Relay, Server, eventually};
 
 use crate::support::*;
@@ -257,24 +257,14 @@ async fn w18_a_wrong_arity_aborts_an_atomic_pipeline_before_anything_runs() {
 
 #[tokio::test]
 async fn what_goes_bare_is_unknown_when_its_reply_is_lost_and_is_not_resent() {
-    let (server, relay, mut client) = setup(patient).await;
-    relay.inject(Fault::CutReply, "bits");
-    assert_ended(
-        &failure(&client, "BITFIELD bits INCRBY i64 0 1").await,
-        Outcome::Unknown,
-        Cause::ConnectionLost,
-    );
+    let (server, relay, client) = setup(patient).await;
+    relay.inject(Fault::CutReply, "FLUSHDB");
+    assert_ended(&failure(&client, "FLUSHDB").await, Outcome::Unknown, Cause::ConnectionLost);
 
-    relay.inject(Fault::CutReply, "members");
-    let error =
-        client.sadd::<_, _, ()>("members", (0..9000).collect::<Vec<_>>()).await.unwrap_err();
-    assert_eq!(Outcome::of(&error), Outcome::Unknown);
-
-    let bare =
-        crate::support::client(relay.url(), |config| patient(config).writes(Writes::AtMostOnce));
+    let bare = crate::support::client(relay.url(), at_most_once);
     relay.inject(Fault::CutReply, "INCR");
     assert_ended(&failure(&bare, "INCR n").await, Outcome::Unknown, Cause::ConnectionLost);
-    assert_eq!((server.calls("bitfield"), server.get("n"), relay.faults()), (1, 1, 3));
+    assert_eq!((server.calls("flushdb"), server.get("n"), relay.faults()), (1, 1, 2));
 }
 
 #[tokio::test]
