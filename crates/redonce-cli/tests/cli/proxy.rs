@@ -211,6 +211,8 @@ async fn a_client_that_gives_up_has_its_unsent_commands_dropped() {
     let proxy = Sidecar::start(&server.url(), PATIENT);
     let (mut writer, mut popper) = (proxy.client(), proxy.client());
     writer.ask("PING");
+    // In another protocol, so that the writer's connection has no ledger yet, and holds the write back.
+    popper.ask("HELLO 3");
     popper.send("BLPOP jobs 0");
     eventually("it waits", || proxy.metric("redonce_waiters") == 1).await;
 

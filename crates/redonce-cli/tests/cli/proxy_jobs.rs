@@ -57,7 +57,7 @@ async fn a_lost_reply_is_recovered_for_a_pop_a_large_value_and_a_watch() {
     }
 
     assert_eq!(
-        (client.ask("LLEN jobs; LLEN list; GET n"), relay.faults()),
+        (proxy.client().ask("LLEN jobs; LLEN list; GET n"), relay.faults()),
         (":1; :1; $1 7".into(), 4)
     );
 }

@@ -106,6 +106,14 @@ const LISTED: &[Listed] = &[
         parts: true,
     },
     Listed {
+        name: "Errors inside MULTI",
+        covers: |pair| {
+            let conflict = pair.ours.starts_with("*-1") || pair.ours.starts_with("_");
+            conflict && pair.conversation_has("watch") && pair.direct.starts_with("-EXECABORT")
+        },
+        parts: false,
+    },
+    Listed {
         name: "Refused commands",
         covers: |pair| {
             (pair.ours.starts_with("-NOTEXECUTED refused") && pair.ours.says("inside MULTI"))

@@ -79,6 +79,8 @@ impl Load {
                     for (part, large) in parts(id).iter().enumerate() {
                         let padding = " ".repeat(if *large { LARGE } else { 0 });
                         pipe.rpush(list(id), format!("{id}.{part}{padding}"));
+                        // A read's reply can't be foreseen, so small writes by it go through Lua.
+                        (parts(id).len() > 1).then(|| pipe.exists(list(id)));
                     }
                     let result = pipe.exec_async(&mut client).await.map_err(|it| Outcome::of(&it));
                     load.told.lock().push(Told { id, result, at: Instant::now() });

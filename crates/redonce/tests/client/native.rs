@@ -117,7 +117,8 @@ async fn large_and_small_writes_of_a_pipeline_keep_their_order_through_cuts() {
     let item =
         |n: usize| format!("{n:03}{}", if n.is_multiple_of(3) { large() } else { String::new() });
     let mut pipe = redis::pipe();
-    (0..120).for_each(|n| _ = pipe.rpush("list", item(n)));
+    // A read's reply can't be foreseen, so the small writes around it go through Lua.
+    (0..120).for_each(|n| _ = pipe.rpush("list", item(n)).llen("list").ignore());
 
     let lengths: Vec<usize> = pipe.query_async(&mut client).await.unwrap();
 
