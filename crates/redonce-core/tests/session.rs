@@ -20,7 +20,9 @@ use redonce_core::{
     command::Command,
     ledger::{self, Guard, native},
     resp::{self, Scanner},
-    session::{Caller, ConnectionId, Event, Kind, Payload, Session, Settings, Terms, Ticket},
+    session::{
+        Caller, ConnectionId, Event, Kind, Outgoing, Payload, Session, Settings, Terms, Ticket,
+    },
     unanswered::{Fate, Price, Symptom},
 };
 use redonce_testkit::Server;
@@ -277,7 +279,9 @@ impl World<'_> {
         match stage {
             0 if pipe.unwritten.is_empty() => {
                 let new_key = |_| Ok(format!("ledger:{}", keys.replace(keys.get() + 1)).into());
-                session.poll_transmit(id, &mut pipe.unwritten, &new_key, *now);
+                let mut out = Outgoing::default();
+                session.poll_transmit(id, &mut out, &new_key, *now);
+                out.pieces().iter().for_each(|piece| pipe.unwritten.extend_from_slice(piece));
             }
             0 | 1 => {
                 let count = some_of(pipe.unwritten.len());

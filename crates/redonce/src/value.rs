@@ -13,6 +13,7 @@ pub(crate) fn value(frame: &[u8]) -> RedisResult<Value> {
             Ok(Value::BulkString(string.into()))
         }
         (Some(b':'), Some((count, _))) => Ok(Value::Int(count.into())),
+        _ if frame == b"+OK\r\n" => Ok(Value::Okay),
         _ => any(frame),
     }
 }

@@ -256,9 +256,9 @@ impl Ledger {
         native::write_count(out, &self.key, id.n, self.ttl.as_millis());
     }
 
-    /// Appends a call to it, as [`native::write_item`] wrote that.
-    pub fn add_to_transaction(&mut self, out: &mut Vec<u8>, item: &[u8]) {
-        self.transaction.iter_mut().for_each(|it| it.push(out, item, &self.key));
+    /// Appends a call to it, as [`native::write_item`] wrote that. `append` takes each piece.
+    pub fn add_to_transaction(&mut self, item: &[u8], append: impl FnMut(&[u8])) {
+        self.transaction.as_mut().map(|it| it.push(item, &self.key, append));
     }
 
     /// Appends its `EXEC`.

@@ -9,7 +9,7 @@
 //! 2. **Run**: set the count, the writes, `EXEC`, and the next arming.
 //! 3. **Settle** with `GETEX`, which reads the count and touches the key, so a late `EXEC` aborts.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::{Forecast, Refusal, Verdict};
 use crate::{
@@ -23,7 +23,8 @@ pub const PERMISSIONS: &str = "+watch +multi +exec +set +getex +pexpire";
 /// Stands for a reply that was lost for good. No server answers with a push.
 pub const UNRECORDED: &[u8] = b">0\r\n";
 
-const QUEUED: &[u8] = b"+QUEUED\r\n";
+/// What a transaction answers to a command that it will run.
+pub const QUEUED: &[u8] = b"+QUEUED\r\n";
 const OK: &[u8] = b"+OK\r\n";
 
 /// How an item's command gets its reply back after a loss.
@@ -93,6 +94,11 @@ pub(super) fn write_fence(out: &mut Vec<u8>, ledger: &[u8], ttl_ms: u128) {
     write_command(out, &[b"GETEX", ledger, b"PX", ttl_ms.to_string().as_bytes()]);
 }
 
+/// How many replies at the start of `input`, up to `most`, are [`QUEUED`].
+pub fn count_queued(input: &[u8], most: usize) -> usize {
+    input.as_chunks::<9>().0.iter().take(most).take_while(|reply| *reply == QUEUED).count()
+}
+
 fn refusal(reply: &[u8], command: &str) -> Refusal {
     let error = || "ERR the endpoint's transactions are unsupported".into();
     Refusal::of(reply, command).unwrap_or(Refusal { command: command.into(), error: error() })
@@ -133,18 +139,19 @@ impl Transaction {
     }
 
     /// Appends a call, as [`write_item`] wrote it.
-    pub(super) fn push(&mut self, out: &mut Vec<u8>, mut item: &[u8], ledger: &[u8]) {
+    pub(super) fn push(&mut self, mut item: &[u8], ledger: &[u8], mut append: impl FnMut(&[u8])) {
         let before = self.proofs.len();
         while let Some(([proof, lengths @ ..], rest)) = item.split_first_chunk::<9>() {
             let length = |at: usize| u32::from_ne_bytes(lengths.as_chunks().0[at]) as usize;
             let (head, rest) = rest.split_at(length(0));
             let proof = [Proof::None, Proof::Ok, Proof::Witness][usize::from(*proof)];
             if proof == Proof::Witness {
-                out.extend_from_slice(head);
-                write_bulk(out, ledger);
+                let mut head = head.to_vec();
+                write_bulk(&mut head, ledger);
+                append(&head);
                 self.witnesses += 1;
             }
-            out.extend_from_slice(&rest[..length(1)]);
+            append(&rest[..length(1)]);
             self.proofs.push(proof);
             item = &rest[length(1)..];
         }
@@ -159,8 +166,7 @@ impl Transaction {
     /// Takes its replies off `replies`, and judges them.
     pub fn land(&self, replies: &mut Frames) -> Landing {
         let (mut queued, count) = (replies.clone(), self.replies() - 1);
-        let usual =
-            replies.0.chunks(QUEUED.len()).take(count).take_while(|it| *it == QUEUED).count();
+        let usual = count_queued(&replies.0, count);
         replies.0 = replies.0.slice(usual * QUEUED.len()..);
         let unusual: Vec<_> = replies.take(count - usual).collect();
         let exec = replies.next().unwrap_or_default();
@@ -186,7 +192,12 @@ impl Transaction {
             if proof == Proof::Witness {
                 unseen = Refusal::of(&results.next()?, "eval").or(unseen.take());
             }
-            results.next()
+            // The usual reply needs no share in the buffer.
+            if !results.0.starts_with(OK) {
+                return results.next();
+            }
+            results.0.advance(OK.len());
+            Some(Bytes::from_static(OK))
         })?;
         results.0.is_empty().then_some(Landing::Ran(calls, unseen))
     }
@@ -253,6 +264,8 @@ impl Transaction {
             1 => replies.next()?,
             _ => Some(replies.by_ref().take(commands).collect::<Option<Vec<_>>>()?.concat().into()),
         };
-        self.calls.iter().map(call).collect()
+        let mut calls = Vec::with_capacity(self.calls.len());
+        self.calls.iter().map(call).try_for_each(|replies| replies.map(|it| calls.push(it)))?;
+        Some(calls)
     }
 }

@@ -64,6 +64,11 @@ impl Scanner {
         self.blob_end.unwrap_or(0)
     }
 
+    /// Whether it has seen nothing of the next frame, so that the input may be cut.
+    pub fn is_between_frames(&self) -> bool {
+        self.searched == 0
+    }
+
     /// Takes the first frame off `input`, once all of it is there.
     pub fn take(&mut self, input: &mut BytesMut) -> Result<Option<Bytes>, ProtocolError> {
         Ok(self.scan(input)?.map(|end| input.split_to(end).freeze()))

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::pace::{FEW_WRITES, SLICE};
+use super::pace::{FEW_WRITES, SHARED, SLICE};
 use crate::{
     ledger::Program,
     unanswered::{Fate, Price, Symptom, Unanswered},
@@ -79,6 +79,35 @@ pub struct Payload {
     pub scripted: bool,
     /// Whether it is reads whose caller takes just the first replies, if those are large already.
     pub divisible: bool,
+    /// Where a large item's bytes have moved, once it was sent.
+    shared: Option<Bytes>,
+}
+
+/// A payload's bytes, as they are sent. It keeps them, since they may have to go again.
+#[derive(Clone, Copy)]
+pub(super) enum Item<'a> {
+    Small(&'a [u8]),
+    Shared(&'a Bytes),
+}
+
+impl std::ops::Deref for Item<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Small(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Payload {
+    pub(super) fn share(&mut self) -> Item<'_> {
+        if self.bytes.len() >= SHARED {
+            self.shared = Some(std::mem::take(&mut self.bytes).into());
+        }
+        self.shared.as_ref().map_or(Item::Small(&self.bytes), Item::Shared)
+    }
 }
 
 /// How an attempt ended. Several replies come back to back.
@@ -221,8 +250,9 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         if slot.payload.bytes.capacity() > KEPT_CAPACITY {
             slot.payload.bytes = Vec::new();
         }
-        let Payload { program, slot: keys_slot, scripted, divisible, .. } = &mut slot.payload;
-        (*program, *keys_slot, *scripted, *divisible) = (None, None, false, false);
+        let Payload { program, slot: keys_slot, scripted, divisible, shared, .. } =
+            &mut slot.payload;
+        (*program, *keys_slot, *scripted, *divisible, *shared) = (None, None, false, false, None);
         (slot.stage, slot.caller, slot.met) = (Stage::Over, None, None);
         self.free.push(ticket.index);
         slot.ending.take()

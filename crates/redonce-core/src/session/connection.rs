@@ -8,8 +8,8 @@ use std::{
 use bytes::{Bytes, BytesMut};
 
 use super::{
-    Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Settings, Ticket,
-    attempts::{Attempts, Slot, Stage},
+    Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Outgoing, Settings, Ticket,
+    attempts::{Attempts, Item, Slot, Stage},
     pace,
     silence::{self, Finding, Silence},
 };
@@ -309,29 +309,34 @@ impl Connection {
     /// Only after [`prepare_ledger`](Self::prepare_ledger) has said yes to the `first`.
     pub(super) fn add_to_transaction(
         &mut self,
-        item: &[u8],
+        item: Item<'_>,
         first: bool,
-        out: &mut Vec<u8>,
+        out: &mut Outgoing,
         now: Instant,
     ) {
         let Some((ledger, phase)) = &mut self.ledger else { return };
         debug_assert_eq!(*phase, Phase::Live, "its arming must be answered");
-        first.then(|| ledger.begin_transaction(out, now));
-        ledger.add_to_transaction(out, item);
+        first.then(|| ledger.begin_transaction(&mut out.bytes, now));
+        ledger.add_to_transaction(&item, |piece| match item {
+            Item::Shared(whole) if piece.len() >= pace::SHARED => out.share(whole.slice_ref(piece)),
+            _ => out.bytes.extend_from_slice(piece),
+        });
     }
 
     /// The next arming is part of its flight, so that the ledger has room only once that is answered.
     pub(super) fn send_transaction(
         &mut self,
         tickets: Vec<Ticket>,
-        out: &mut Vec<u8>,
+        out: &mut Outgoing,
         now: Instant,
     ) {
         let Some((ledger, _)) = &self.ledger else { return };
-        let id = ledger.end_transaction(out);
+        let id = ledger.end_transaction(&mut out.bytes);
         let (exec_ends, replies) = (out.len(), ledger.transaction().map_or(0, |it| it.replies()));
-        native::write_arming(out, ledger.key());
-        self.launch(Cargo::Batch(id, tickets), replies + 2, out, exec_ends - 1, now);
+        native::write_arming(&mut out.bytes, ledger.key());
+        let [runs_from, ends_at] = [exec_ends, out.len()].map(|it| self.transmitted + it as u64);
+        let (cargo, replies) = (Cargo::Batch(id, tickets), replies + 2);
+        self.flights.push_back(Flight { cargo, replies, sent: now, runs_from, ends_at });
     }
 
     /// Drops a ledger that takes no more batches, once it has answered all. Nothing is ever sent
@@ -474,6 +479,15 @@ impl Connection {
                 self.served = true;
                 common.attempts.end(ticket, Ok(input.split_to(end).freeze()));
                 continue;
+            }
+            // So do those with which a transaction's commands are queued.
+            if let Some(Flight { cargo: Cargo::Batch(..), replies: replies @ 2.., .. }) =
+                self.flights.front_mut()
+                && self.scanner.is_between_frames()
+            {
+                let queued = native::count_queued(input, *replies - 1);
+                self.partial.extend_from_slice(&input.split_to(queued * native::QUEUED.len()));
+                *replies -= queued;
             }
             let frame = self.scanner.take(input).map_err(|error| garbled(error.to_string()))?;
             let Some(frame) = frame else { return Ok(false) };

@@ -12,6 +12,7 @@
 mod attempts;
 mod connection;
 mod doubt;
+mod outgoing;
 mod pace;
 mod silence;
 mod slice;
@@ -28,6 +29,7 @@ pub use attempts::{Caller, Ending, Kind, Payload, Terms, Ticket};
 use bytes::{Bytes, BytesMut};
 use connection::{Connection, End, Role};
 use doubt::Doubt;
+pub use outgoing::Outgoing;
 use silence::{Finding, Silence};
 use slice::Slicer;
 
@@ -351,14 +353,15 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     pub fn poll_transmit(
         &mut self,
         id: ConnectionId,
-        out: &mut Vec<u8>,
+        outgoing: &mut Outgoing,
         new_key: NewKey<'_>,
         now: Instant,
     ) {
-        debug_assert!(out.is_empty(), "flights are placed by the bytes before them");
+        debug_assert!(outgoing.is_empty(), "flights are placed by the bytes before them");
         let Some(at) = self.index_of(id) else { return };
         let is_last_act = self.is_last_act(at);
         let (connection, common) = (&mut self.connections[at], &mut self.common);
+        let out = &mut outgoing.bytes;
         out.append(&mut connection.questions);
         if connection.takes_requests() {
             if let Some(ledger) = self.leftover.take_if(|_| !common.attempts.holds_writes()) {
@@ -370,10 +373,10 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
             }
             match common.settings.ledger.guard {
                 Guard::Lua => self.slicer.fill(connection, common, out, new_key, now),
-                Guard::Native => transact::fill(connection, common, out, new_key, now),
+                Guard::Native => transact::fill(connection, common, outgoing, new_key, now),
             }
         }
-        connection.transmitted(out.len(), common.settings.timeout, now);
+        connection.transmitted(outgoing.len(), common.settings.timeout, now);
     }
 
     /// Takes a batch of one call that was lost on a connection outside the session, and settles it

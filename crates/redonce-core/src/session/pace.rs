@@ -8,10 +8,12 @@ use std::time::Duration;
 /// A slice has up to about this many commands, and bytes.
 pub(super) const SLICE: usize = 384;
 pub(super) const SLICE_BYTES: usize = 64 * 1024;
-/// A native transaction has up to about this many commands, and bytes. The server holds it all
-/// until `EXEC`, which is cheap only while that fits its processor's cache.
+/// A native transaction has up to about this many commands, and bytes. Each costs its lane a
+/// round trip of silence, so smaller ones measure slower.
 pub(super) const TRANSACTION: usize = 1024;
-pub(super) const TRANSACTION_BYTES: usize = 256 * 1024;
+pub(super) const TRANSACTION_BYTES: usize = 2 << 20;
+/// From this size on, copying a request costs more than sharing it.
+pub(super) const SHARED: usize = 16 * 1024;
 /// The server is slower with protected commands, so each counts as several.
 pub(super) const PROTECTED_WEIGHT: usize = 3;
 /// A turn sends only one batch, so it stops reading once this many writes have their replies.

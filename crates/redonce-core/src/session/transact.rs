@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{
-    Caller, Common, Kind, NewKey,
+    Caller, Common, Kind, NewKey, Outgoing,
     attempts::Stage,
     connection::{self, Connection},
     pace::{TRANSACTION, TRANSACTION_BYTES},
@@ -13,12 +13,12 @@ use crate::unanswered::{Fate, Symptom};
 pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
     connection: &mut Connection,
     common: &mut Common<C, R>,
-    out: &mut Vec<u8>,
+    out: &mut Outgoing,
     new_key: NewKey<'_>,
     now: Instant,
 ) {
     let Common { attempts, settings, .. } = common;
-    connection.drop_spent_ledger(attempts, out, now);
+    connection.drop_spent_ledger(attempts, &mut out.bytes, now);
     let (mut tickets, mut taken, mut bytes) = (Vec::new(), 0, 0);
     let (mut timeout, mut ledgers_slot) = (settings.timeout, None);
     while taken < TRANSACTION && bytes < TRANSACTION_BYTES {
@@ -32,7 +32,7 @@ pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
         let slot = attempt.payload.slot;
         timeout = timeout.min(attempt.terms.timeout);
         if tickets.is_empty() {
-            match connection.prepare_ledger(settings, new_key, slot, out, now) {
+            match connection.prepare_ledger(settings, new_key, slot, &mut out.bytes, now) {
                 Ok(true) => ledgers_slot = slot,
                 Ok(false) => break,
                 Err(refusal) => return connection::refuse_queued(refusal, slot, common),
@@ -40,10 +40,10 @@ pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
         } else if slot != ledgers_slot {
             break;
         }
-        connection.add_to_transaction(&attempt.payload.bytes, tickets.is_empty(), out, now);
+        let item = attempt.payload.share();
+        (taken, bytes) = (taken + attempt.terms.weight as usize, bytes + item.len());
+        connection.add_to_transaction(item, tickets.is_empty(), out, now);
         attempt.stage = Stage::Sent;
-        (taken, bytes) =
-            (taken + attempt.terms.weight as usize, bytes + attempt.payload.bytes.len());
         tickets.push(ticket);
         attempts.pop_front();
     }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 const OK: Bytes = Bytes::from_static(b"+OK\r\n");
-const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
+const QUEUED: Bytes = Bytes::from_static(native::QUEUED);
 
 /// The replies to `MULTI`, to each command and to `EXEC`, as far as they were sent.
 type Transcript = Result<Vec<Bytes>, Fate<Reason>>;
@@ -186,7 +186,7 @@ impl Watched<'_, '_> {
         let witnesses = allowed.witnesses && !body.iter().any(|it| it.spec().name == "select");
         native::write_item(&mut item, body, witnesses, allowed.resp3);
         ledger.begin_transaction(&mut out, clock::now());
-        ledger.add_to_transaction(&mut out, &item);
+        ledger.add_to_transaction(&item, |piece| out.extend_from_slice(piece));
         let id = ledger.end_transaction(&mut out);
         let transaction = ledger.transaction().cloned().unwrap_or_default();
         let replies = match self.run(&out, transaction.replies(), ledger, id).await? {

@@ -59,7 +59,7 @@ impl<T> Line<T> {
         }
         self.asked.push_back(purpose);
         if let Some(conn) = self.borrowed.raw() {
-            resp::write_command(&mut conn.out, args);
+            resp::write_command(&mut conn.out.bytes, args);
         }
     }
 

@@ -9,7 +9,10 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use redonce_core::resp::{self, Scanner};
+use redonce_core::{
+    resp::{self, Scanner},
+    session::Outgoing,
+};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
@@ -46,9 +49,7 @@ pub(crate) struct Conn {
     stream: Box<dyn Stream>,
     pub(crate) input: BytesMut,
     scanner: Scanner,
-    /// Requests that wait to be written, from `out_at` on.
-    pub(crate) out: Vec<u8>,
-    out_at: usize,
+    pub(crate) out: Outgoing,
     written: u64,
     read: u64,
     unflushed: bool,
@@ -74,8 +75,7 @@ impl Conn {
             stream,
             input: BytesMut::new(),
             scanner: Scanner::default(),
-            out: Vec::new(),
-            out_at: 0,
+            out: Outgoing::default(),
             written: 0,
             read: 0,
             unflushed: false,
@@ -102,25 +102,25 @@ impl Conn {
     }
 
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.out_at < self.out.len() {
-            let rest = &self.out[self.out_at..];
-            let result = ready!(Pin::new(&mut *self.stream).poll_write(cx, rest));
+        while !self.out.is_empty() {
+            let stream = Pin::new(&mut *self.stream);
+            let result = ready!(match self.out.whole() {
+                Some(rest) => stream.poll_write(cx, rest),
+                None => stream.poll_write_vectored(cx, &self.out.pieces()),
+            });
             if result.is_err() && self.stream.fails_midway() {
                 // What is not counted is taken for unsent, and would be sent again.
-                self.written += rest.len() as u64;
+                self.written += self.out.len() as u64;
                 self.mute();
             }
             let count = result?;
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            self.out_at += count;
+            self.out.advance(count);
             self.written += count as u64;
             self.unflushed = true;
         }
-        self.out.clear();
-        self.out.shrink_to(KEPT_CAPACITY);
-        self.out_at = 0;
         if self.unflushed {
             ready!(Pin::new(&mut *self.stream).poll_flush(cx))?;
             self.unflushed = false;
@@ -130,7 +130,7 @@ impl Conn {
 
     /// Forgets what has not been written, so that it never is.
     pub(crate) fn mute(&mut self) {
-        (self.out, self.out_at) = (Vec::new(), 0);
+        self.out = Outgoing::default();
     }
 
     /// Closes our side only. The other can still answer.
@@ -199,7 +199,7 @@ impl Conn {
     }
 
     pub(crate) async fn request(&mut self, args: &[&[u8]]) -> io::Result<Bytes> {
-        resp::write_command(&mut self.out, args);
+        resp::write_command(&mut self.out.bytes, args);
         self.reply().await
     }
 

@@ -157,7 +157,7 @@ impl Connector {
             for (command, args) in flush {
                 let words: Vec<_> =
                     [command].into_iter().chain(args).map(|word| word.as_bytes()).collect();
-                resp::write_command(&mut conn.out, &words);
+                resp::write_command(&mut conn.out.bytes, &words);
             }
             for &(command, _) in flush {
                 let reply = conn.reply().await.map_err(|error| Unready::of(error, command))?;

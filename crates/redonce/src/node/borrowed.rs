@@ -123,7 +123,7 @@ impl Borrowed {
         };
         let (site, before) = (self.site().clone(), conn.written());
         let mut replies = Vec::with_capacity(it.replies);
-        conn.out.extend_from_slice(it.request);
+        conn.out.bytes.extend_from_slice(it.request);
 
         let mut generation = site.generation.subscribe();
         let moved = generation.wait_for(|&now| it.movable && now != self.generation);

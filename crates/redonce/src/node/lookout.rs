@@ -25,8 +25,8 @@ impl Host for Lookout {
         Box::pin(async move {
             let site = &self.0;
             let mut conn = site.dial().await?;
-            resp::write_command(&mut conn.out, &[b"HELLO", b"3"]);
-            resp::write_command(&mut conn.out, &[b"CLIENT", b"TRACKING", b"ON"]);
+            resp::write_command(&mut conn.out.bytes, &[b"HELLO", b"3"]);
+            resp::write_command(&mut conn.out.bytes, &[b"CLIENT", b"TRACKING", b"ON"]);
             for command in ["hello", "client|tracking"] {
                 let reply = tokio::time::timeout(site.env.settings.connect_timeout, conn.reply());
                 let reply = reply.await.map_err(|_| Cause::ConnectTimeout)?;

@@ -137,7 +137,10 @@ impl Sentinel {
         let both = clock::until(clock::now() + settings.connect_timeout, both).await;
         let (mut asking, mut news) = both.ok_or(Cause::ConnectTimeout)??;
         // The failover's leader announces the switch last of all, and the promotion first.
-        resp::write_command(&mut news.out, &[b"SUBSCRIBE", b"+switch-master", b"+promoted-slave"]);
+        resp::write_command(
+            &mut news.out.bytes,
+            &[b"SUBSCRIBE", b"+switch-master", b"+promoted-slave"],
+        );
         loop {
             let view =
                 clock::until(clock::now() + settings.command_timeout, self.ask(&mut asking)).await;
