@@ -21,6 +21,13 @@ groups:
         annotations:
           summary: Writes fall back to at-most-once. Run `redonce check --live`.
 
+      - alert: RedonceLedgerRefused
+        expr: sum by (job, db_client_connection_pool_name) (increase(redonce_ledger_refusals[5m])) > 0
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: The server refuses the ledger's Lua, so most lost replies can't be recovered. Run `redonce check --live`.
+
       - alert: RedonceLatencyHigh
         expr: sum by (job, db_client_connection_pool_name) (increase(redonce_latency_alerts[5m])) > 0
         labels: { severity: ticket }

@@ -157,7 +157,9 @@ impl Seat<'_> {
     fn each_line(&self, mut visit: impl FnMut(&mut Line, &mut u64)) {
         let Lines { all, count, .. } = &mut *self.waiters.0.lock();
         for &key in self.keys {
-            all.get_mut(key).and_then(|it| it.get_mut(self.kind)).map(|line| visit(line, count));
+            if let Some(line) = all.get_mut(key).and_then(|it| it.get_mut(self.kind)) {
+                visit(line, count);
+            }
         }
     }
 
@@ -170,15 +172,17 @@ impl Seat<'_> {
                 return turn;
             }
             // Each keeps the heartbeat itself, so that a caller who is not polled holds nobody up.
-            if tokio::time::timeout(HEARTBEAT, self.bell.rung.notified()).await.is_err() {
-                let now = clock::now();
-                self.each_line(|line, count| {
-                    if now - line.stirred.1 >= HEARTBEAT {
-                        line.stir(count, now);
-                        self.bell.ring(Turn::Look);
-                    }
-                });
-            }
+            // It is the line's time that counts, since waiters may all come and go within a beat.
+            let now = clock::now();
+            let mut next_beat = now + HEARTBEAT;
+            self.each_line(|line, count| {
+                if line.stirred.1 + HEARTBEAT <= now {
+                    line.stir(count, now);
+                    self.bell.ring(Turn::Look);
+                }
+                next_beat = next_beat.min(line.stirred.1 + HEARTBEAT);
+            });
+            clock::until(next_beat, self.bell.rung.notified()).await;
         }
     }
 

@@ -7,6 +7,7 @@ use std::{
 
 use redis::{FromRedisValue, RedisResult, Value};
 use redonce::{Cause, Client, Config, EventKind, Writes, internal};
+use redonce_core::ledger::native;
 use redonce_testkit::{Relay, Upstream};
 
 use super::report::{Limit, Report};
@@ -114,7 +115,7 @@ async fn server_settings(client: &Client, report: &mut Report) {
         let ours: u64 = config
             .pool_names()
             .filter_map(|name| config.pool(name))
-            .map(|pool| u64::from(pool.max_connections) + 2)
+            .map(|pool| u64::from(pool.max_connections) + SHARED_CONNECTIONS)
             .sum();
         if connected + ours > most || connected * 5 > most * 4 {
             let message = format!(
@@ -128,6 +129,38 @@ async fn server_settings(client: &Client, report: &mut Report) {
                 "raise `maxclients`, or lower `max_connections`",
             );
         }
+    }
+}
+
+/// Those of a pool to one server: its own, one that settles or asks, three for the native guard and
+/// one for tracking.
+const SHARED_CONNECTIONS: u64 = 6;
+
+/// Tries what needs more permissions than the ledger does, and sees whether it goes bare.
+async fn further_guards(client: &Client, key: &str, report: &mut Report) {
+    let native = format!("allow {} on ~{}*", native::PERMISSIONS, client.config().key_prefix());
+    for (words, rule, message, why, fix) in [
+        (
+            &["EVAL", "return #_G.KEYS", "1", key][..],
+            "native-blocked",
+            "the server blocks the native guard",
+            "Large values are slow, and FCALL is at most once.",
+            &*native,
+        ),
+        (
+            &["BRPOP", key, "0.3"],
+            "pops-blocked",
+            "the server blocks what a protected blocking pop needs",
+            "A job whose reply is lost is lost too.",
+            "allow +client|tracking +exists, and +rpop or the other plain pops",
+        ),
+    ] {
+        let before = client.stats().unprotected;
+        let blocked = match ask::<()>(client, words).await {
+            Ok(()) => client.stats().unprotected > before,
+            Err(error) => Cause::of(&error) == Some(Cause::Refused),
+        };
+        blocked.then(|| report.warning(rule, None, message, why, fix));
     }
 }
 
@@ -146,7 +179,7 @@ async fn permissions(client: &Client, report: &mut Report) {
             "ledger-blocked",
             None,
             "the server's ACL, or its lack of scripts, blocks the ledger",
-            "Writes fall back to at-most-once, and idempotency keys are refused.",
+            "Most lost replies can't be recovered, and idempotency keys are refused.",
             fix,
         );
     } else if let Err(error) = written {
@@ -158,6 +191,7 @@ async fn permissions(client: &Client, report: &mut Report) {
             "",
         );
     }
+    further_guards(client, &key, report).await;
     if let Err(error) = ask::<()>(&client.idempotent(&id), &["PEXPIRE", &key, "1"]).await {
         report.warning(
             "records-blocked",

@@ -286,10 +286,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             while self.connection.exchange(cx, true).map_err(|_| Ending::Drop)?
                 || self.pass_notices(cx)?
             {}
-            wanted.take_if(|_| self.connection.has_ended());
+            // It is told to end and not dropped, since a job may be on its way.
             let is_over = self.state.is_closing() && !self.burst_wrote;
-            match is_over || (self.connection.has_ended() && first_try.as_mut().poll(cx).is_ready())
-            {
+            wanted.take_if(|_| is_over || self.connection.has_ended());
+            match self.connection.has_ended() && first_try.as_mut().poll(cx).is_ready() {
                 true => Poll::Ready(Err(Ending::Close)),
                 false => Poll::Pending,
             }

@@ -218,6 +218,14 @@ fn live_it_finds_what_only_the_server_knows() {
 }
 
 #[test]
+fn live_it_names_each_guard_that_the_acl_blocks() {
+    for (rule, finding) in [("-getex", "native-blocked@null"), ("-rpop", "pops-blocked@null")] {
+        let server = Server::builder().config(format!("user app on >pw ~* +@all {rule}")).start();
+        assert_eq!(findings(&live(&format!("redis://app:pw@{}", server.addr()))), [finding]);
+    }
+}
+
+#[test]
 fn what_a_url_holds_in_vain_is_a_finding_and_a_misplaced_password_is_not_shown() {
     for (url, finding, remedy) in [
         ("redis://db?db=3", "invalid-setting@2", "redis://host/3"),

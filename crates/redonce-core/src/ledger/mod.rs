@@ -258,7 +258,9 @@ impl Ledger {
 
     /// Appends a call to it, as [`native::write_item`] wrote that. `append` takes each piece.
     pub fn add_to_transaction(&mut self, item: &[u8], append: impl FnMut(&[u8])) {
-        self.transaction.as_mut().map(|it| it.push(item, &self.key, append));
+        if let Some(transaction) = &mut self.transaction {
+            transaction.push(item, &self.key, append);
+        }
     }
 
     /// Appends its `EXEC`.

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The ACL rules that the native guard needs on its ledger.
-pub const PERMISSIONS: &str = "+watch +multi +exec +set +getex +pexpire";
+pub const PERMISSIONS: &str = "+watch +multi +exec +discard +set +getex +pexpire";
 
 /// Stands for a reply that was lost for good. No server answers with a push.
 pub const UNRECORDED: &[u8] = b">0\r\n";

@@ -1,4 +1,4 @@
-//! One connection of a session: what is in flight on it, its ledger, and what its end means.
+//! One connection of a session: what is in flight on it, and what its end means.
 
 use std::{
     collections::VecDeque,
@@ -10,29 +10,22 @@ use bytes::{Bytes, BytesMut};
 use super::{
     Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Outgoing, Settings, Ticket,
     attempts::{Attempts, Item, Slot, Stage},
+    keeper::Keeper,
     pace,
     silence::{self, Finding, Silence},
 };
 use crate::{
-    ledger::{
-        Answer, Batch, BatchId, Guard, Ledger, Program, Refusal,
-        native::{self, Landing, Transaction},
-        plain_text,
-    },
-    resp::{self, Frames, Scanner},
+    ledger::{Answer, Batch, BatchId, Guard, Ledger, Program, Refusal, native, plain_text},
+    resp::{self, Scanner},
     unanswered::{Fate, Price, Symptom},
 };
 
-/// Past this, the server is evicting each ledger as soon as it is opened.
-const MAX_STILLBORN: u32 = 8;
 /// How often a retired connection checks whether anyone still wants its replies.
 const DRAIN_CHECK: Duration = Duration::from_millis(100);
 /// An input buffer that one large reply grew past this is let go afterwards.
 const KEPT_CAPACITY: usize = 1 << 20;
 /// A [divisible](super::Payload::divisible) attempt ends once its replies have this many bytes.
 const ENOUGH_REPLIES: usize = 2 << 20;
-/// How long a server that has refused to open a ledger is spared the next opening, with its probes.
-const RESPITE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -100,14 +93,6 @@ impl Flight {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Opening,
-    Live,
-    /// It refused a batch, or was flushed. It is replaced once its batches are answered.
-    Spent,
-}
-
 pub(super) struct Connection {
     pub(super) id: ConnectionId,
     pub(super) role: Role,
@@ -133,19 +118,7 @@ pub(super) struct Connection {
     unread: usize,
     /// The replies so far to the first flight, where it gets several.
     partial: BytesMut,
-    ledger: Option<(Ledger, Phase)>,
-    /// The slot that its ledger was made for, if any.
-    slot: Option<u16>,
-    /// What a late reply is read by, once its ledger has gone to be settled.
-    last_transaction: Option<Transaction>,
-    /// Attempts of refused batches, which go first under the next ledger.
-    reissue: Vec<Ticket>,
-    /// How many ledgers in a row were gone before their first batch.
-    stillborn: u32,
-    /// Why the last opening was refused, and until when that stands for the next.
-    refusal: Option<(Refusal, Instant)>,
-    /// Whether it has shown that one server holds all the keys that it is sent.
-    tested: bool,
+    pub(super) keeper: Keeper,
     /// Whether the server has said that it is no longer the primary.
     demoted: bool,
     /// Whether its first question was answered.
@@ -174,14 +147,7 @@ impl Connection {
             scanner: Scanner::default(),
             unread: 0,
             partial: BytesMut::new(),
-            ledger: None,
-            slot: None,
-            last_transaction: None,
-            reissue: Vec::new(),
-            stillborn: 0,
-            refusal: None,
-            // A cluster's node checks each key itself.
-            tested: clustered,
+            keeper: Keeper::new(clustered),
             demoted: false,
             answered: false,
             grace: Duration::ZERO,
@@ -223,19 +189,6 @@ impl Connection {
         self.flights.iter().filter_map(|flight| match &flight.cargo {
             Cargo::Batch(id, tickets) => Some((*id, &tickets[..])),
             _ => None,
-        })
-    }
-
-    pub(super) fn has_ledger(&self) -> bool {
-        self.ledger.is_some()
-    }
-
-    /// Whether a write has to wait for replies before it can go in a batch.
-    pub(super) fn ledger_is_busy(&self) -> bool {
-        self.ledger.as_ref().is_some_and(|(ledger, phase)| match phase {
-            Phase::Opening => true,
-            Phase::Live => !ledger.has_room(),
-            Phase::Spent => !ledger.is_idle(),
         })
     }
 }
@@ -282,8 +235,8 @@ impl Connection {
         now: Instant,
     ) {
         // A batch sent to a ledger that is gone would be unknown if its refusal were lost.
-        if let (true, Some((_, phase @ Phase::Live))) = (slot.terms.flushes, &mut self.ledger) {
-            *phase = Phase::Spent;
+        if slot.terms.flushes {
+            self.keeper.flushed();
         }
         let start = out.len();
         out.extend_from_slice(&slot.payload.bytes);
@@ -299,9 +252,7 @@ impl Connection {
         out: &mut Vec<u8>,
         now: Instant,
     ) {
-        let Some((ledger, phase)) = &mut self.ledger else { return };
-        // An opening that arrived after the fence would undo it, so no batch goes before its answer.
-        debug_assert_eq!(*phase, Phase::Live);
+        let Some(ledger) = self.keeper.live() else { return };
         let id = ledger.write_batch(out, program, batch, now);
         self.launch(Cargo::Batch(id, tickets), 1, out, 0, now);
     }
@@ -314,8 +265,7 @@ impl Connection {
         out: &mut Outgoing,
         now: Instant,
     ) {
-        let Some((ledger, phase)) = &mut self.ledger else { return };
-        debug_assert_eq!(*phase, Phase::Live, "its arming must be answered");
+        let Some(ledger) = self.keeper.live() else { return };
         first.then(|| ledger.begin_transaction(&mut out.bytes, now));
         ledger.add_to_transaction(&item, |piece| match item {
             Item::Shared(whole) if piece.len() >= pace::SHARED => out.share(whole.slice_ref(piece)),
@@ -330,7 +280,7 @@ impl Connection {
         out: &mut Outgoing,
         now: Instant,
     ) {
-        let Some((ledger, _)) = &self.ledger else { return };
+        let Some(ledger) = self.keeper.live() else { return };
         let id = ledger.end_transaction(&mut out.bytes);
         let (exec_ends, replies) = (out.len(), ledger.transaction().map_or(0, |it| it.replies()));
         native::write_arming(&mut out.bytes, ledger.key());
@@ -347,8 +297,8 @@ impl Connection {
         out: &mut Vec<u8>,
         now: Instant,
     ) {
-        if matches!(&self.ledger, Some((ledger, Phase::Spent)) if ledger.is_idle()) {
-            attempts.requeue(&mut self.reissue);
+        if self.keeper.is_spent() {
+            attempts.requeue(&mut self.keeper.reissue);
             self.drop_ledger(out, now);
         }
     }
@@ -362,27 +312,19 @@ impl Connection {
         out: &mut Vec<u8>,
         now: Instant,
     ) -> Result<bool, Refusal> {
-        match &self.ledger {
-            Some((it, Phase::Live)) if it.is_idle() && (it.is_fading(now) || slot != self.slot) => {
-                self.drop_ledger(out, now)
-            }
-            Some((ledger, phase)) => return Ok(*phase == Phase::Live && ledger.has_room()),
-            None => {}
-        }
-        if let Some((refusal, _)) = self.refusal.as_ref().filter(|(_, until)| now < *until) {
-            return Err(refusal.clone());
+        if self.keeper.is_unfit(slot, now) {
+            self.drop_ledger(out, now);
+        } else if self.keeper.has_ledger() {
+            return Ok(self.keeper.has_room());
         }
         let start = out.len();
-        // A server that keeps slots apart checks each key itself.
-        let untested = !self.tested && slot.is_none();
-        let (ledger, replies) = Ledger::open(out, new_key(slot)?, &settings.ledger, untested, now);
-        (self.ledger, self.slot) = (Some((ledger, Phase::Opening)), slot);
+        let replies = self.keeper.open(&settings.ledger, new_key, slot, out, now)?;
         self.launch(Cargo::Opening, replies, out, start, now);
         Ok(false)
     }
 
     pub(super) fn drop_ledger(&mut self, out: &mut Vec<u8>, now: Instant) {
-        if let Some((ledger, _)) = self.ledger.take() {
+        if let Some(ledger) = self.keeper.take() {
             debug_assert!(ledger.is_idle(), "its receipts may still be needed");
             if ledger.transaction().is_some() {
                 // An empty transaction ends the arming.
@@ -555,8 +497,8 @@ impl Connection {
             }
             Cargo::Batch(id, tickets) => {
                 let is_clear = match common.settings.ledger.guard {
-                    Guard::Lua => self.land_batch(*id, tickets, Answer::of(&frames), common),
-                    Guard::Native => self.land_transaction(*id, tickets, &frames, common),
+                    Guard::Lua => self.keeper.land_batch(*id, tickets, Answer::of(&frames), common),
+                    Guard::Native => self.keeper.land_transaction(*id, tickets, &frames, common),
                 };
                 if !is_clear {
                     // Left in flight, so that the ledger decides.
@@ -564,8 +506,9 @@ impl Connection {
                     let text = format!("a batch failed: {}", plain_text(error()));
                     return Err(End::Broken(Symptom::Garbled(text).into()));
                 }
+                self.served = true;
             }
-            Cargo::Opening => self.land_opening(&frames, common, now),
+            Cargo::Opening => self.keeper.land_opening(&frames, common, now),
             Cargo::Question if resp::is_busy(error()) => {
                 return Err(End::Broken(Symptom::Unavailable(plain_text(error())).into()));
             }
@@ -576,150 +519,6 @@ impl Connection {
             Cargo::Question | Cargo::Chore => {}
         }
         Ok(())
-    }
-
-    fn land_opening<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        frames: &Bytes,
-        common: &mut Common<C, R>,
-        now: Instant,
-    ) {
-        let Some((ledger, phase)) = &mut self.ledger else { return };
-        let Err(refusal) = ledger.opened(frames) else {
-            return (*phase, self.tested) = (Phase::Live, self.tested || self.slot.is_none());
-        };
-        // Behind shards it was made, and so is deleted. The native guard's may be armed too.
-        *phase = Phase::Spent;
-        self.ledger.take_if(|(it, _)| !refusal.is_about_shards() && it.transaction().is_none());
-        // The others have a pace of their own: a suspension, a backoff or a new slot.
-        if !refusal.is_lasting()
-            && !refusal.is_transient()
-            && !refusal.is_about_slots()
-            && !resp::is_redirect(refusal.error.as_bytes())
-        {
-            self.refusal = Some((refusal.clone(), now + RESPITE));
-        }
-        refuse_queued(refusal, self.slot, common);
-    }
-
-    /// Says whether the answer was clear. If not, nothing has changed.
-    fn land_batch<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        id: BatchId,
-        tickets: &[Ticket],
-        answer: Answer,
-        common: &mut Common<C, R>,
-    ) -> bool {
-        match answer {
-            Answer::Unclear => return false,
-            Answer::Ran(replies) => self.deliver(tickets, replies, common),
-            Answer::Refused(refusal) => {
-                self.turn_away(tickets, refused(refusal, self.slot, common), common)
-            }
-            Answer::Stale => self.reissue(tickets, common),
-        }
-        self.served = true;
-        self.ledger.iter_mut().for_each(|(ledger, _)| ledger.answered(id));
-        true
-    }
-
-    /// The same for a native transaction, and the arming after it.
-    fn land_transaction<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        id: BatchId,
-        tickets: &[Ticket],
-        frames: &Bytes,
-        common: &mut Common<C, R>,
-    ) -> bool {
-        let ledger = self.ledger.as_ref().map(|(ledger, _)| ledger.transaction());
-        let Some(transaction) = ledger.unwrap_or(self.last_transaction.as_ref()) else {
-            return false;
-        };
-        let mut replies = Frames(frames.clone());
-        match transaction.land(&mut replies) {
-            Landing::Unclear => return false,
-            Landing::Ran(replies, unseen) => {
-                common.events.extend(unseen.map(Event::NoWitness));
-                self.deliver(tickets, replies.into_iter(), common)
-            }
-            Landing::Stale => self.reissue(tickets, common),
-            Landing::Refused(refusal) => {
-                self.turn_away(tickets, refused(refusal, self.slot, common), common)
-            }
-            Landing::Unwitnessed(refusal) => {
-                common.events.push_back(Event::NoWitness(refusal));
-                self.turn_away(tickets, Fate::Displaced, common)
-            }
-            Landing::Aborted(at_fault) => {
-                for (&ticket, replies) in tickets.iter().zip(at_fault) {
-                    replies.map(|it| common.attempts.end(ticket, Err(Fate::Aborted(it))));
-                }
-                // The count has not risen, so the others can go under the next number.
-                self.queue_again(tickets, common);
-                common.attempts.requeue(&mut self.reissue);
-            }
-        }
-        self.served = true;
-        self.ledger.iter_mut().for_each(|(ledger, _)| ledger.answered(id));
-        native::armed(&mut replies).is_err().then(|| self.spend_ledger());
-        true
-    }
-
-    fn deliver<C: Caller, R: From<Symptom>>(
-        &mut self,
-        tickets: &[Ticket],
-        mut replies: impl Iterator<Item = Bytes>,
-        common: &mut Common<C, R>,
-    ) {
-        self.stillborn = 0;
-        for &ticket in tickets {
-            let lost = || Fate::Unknown(Symptom::ReplyNotKept.into());
-            common.attempts.end(ticket, replies.next().ok_or_else(lost));
-        }
-    }
-
-    /// Says whether that is news.
-    fn spend_ledger(&mut self) -> bool {
-        let phase = self.ledger.as_mut().map(|(_, phase)| std::mem::replace(phase, Phase::Spent));
-        phase.is_some_and(|phase| phase != Phase::Spent)
-    }
-
-    fn turn_away<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        tickets: &[Ticket],
-        fate: Fate<R>,
-        common: &mut Common<C, R>,
-    ) {
-        self.spend_ledger();
-        tickets.iter().for_each(|&ticket| _ = common.attempts.end(ticket, Err(fate.clone())));
-    }
-
-    /// Has the attempts of a batch that found its ledger gone go first under the next.
-    fn reissue<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        tickets: &[Ticket],
-        common: &mut Common<C, R>,
-    ) {
-        if self.stillborn >= MAX_STILLBORN && self.role != Role::Retired {
-            let refusal = Refusal::plain("the server evicts each ledger at once");
-            return self.turn_away(tickets, Fate::Refused(refusal), common);
-        }
-        self.stillborn += u32::from(self.spend_ledger());
-        self.queue_again(tickets, common);
-    }
-
-    fn queue_again<C: Caller, R: Clone + From<Symptom>>(
-        &mut self,
-        tickets: &[Ticket],
-        common: &mut Common<C, R>,
-    ) {
-        if self.role == Role::Retired {
-            return self.turn_away(tickets, Fate::Displaced, common);
-        }
-        for &ticket in tickets {
-            common.attempts.waiting(ticket).into_iter().for_each(|it| it.stage = Stage::Queued);
-        }
-        self.reissue.extend(tickets);
     }
 }
 
@@ -798,7 +597,7 @@ impl Connection {
         }
         // With nobody left to wait for a reply, there is nothing to ask about.
         self.watch(DRAIN_CHECK, now);
-        let opens = matches!(self.ledger, Some((_, Phase::Opening))) && attempts.has_callers();
+        let opens = self.keeper.is_opening() && attempts.has_callers();
         match opens || self.is_awaited(attempts) {
             true => Finding::Nothing,
             false => Finding::Over(End::Dead),
@@ -816,7 +615,7 @@ impl Connection {
     ) -> Option<Ledger> {
         let (reason, written) = (end.reason(), self.written);
         let silent_from = self.silent_since().unwrap_or(now);
-        attempts.requeue(&mut self.reissue);
+        attempts.requeue(&mut self.keeper.reissue);
         attempts.meet(&reason);
         for flight in &self.flights {
             let harmless = matches!(flight.cargo, Cargo::Attempt(_, Kind::Read | Kind::Settle));
@@ -837,9 +636,7 @@ impl Connection {
         }
         self.flights.retain(|flight| flight.runs_from <= written);
         (self.role, self.next_check) = (Role::Retired, Some(now + DRAIN_CHECK));
-        let (ledger, _) = self.ledger.take()?;
-        self.last_transaction = ledger.transaction().cloned();
-        Some(ledger)
+        self.keeper.retire()
     }
 
     /// No reply can come any more. Only batches that have yet to be settled have any hope left.
@@ -856,27 +653,4 @@ impl Connection {
             }
         }
     }
-}
-
-/// Ends the writes that wait for a ledger for `slot`, which can't be had.
-pub(super) fn refuse_queued<C: Caller, R: Clone + From<Symptom>>(
-    refusal: Refusal,
-    slot: Option<u16>,
-    common: &mut Common<C, R>,
-) {
-    let fate = refused(refusal, slot, common);
-    let waits = |it: &Slot<C, R>| {
-        (it.stage, it.terms.kind, it.payload.slot) == (Stage::Queued, Kind::Protected, slot)
-    };
-    common.attempts.sweep(|it| waits(it).then(|| fate.clone()));
-}
-
-fn refused<C, R>(refusal: Refusal, slot: Option<u16>, common: &mut Common<C, R>) -> Fate<R> {
-    if refusal.is_about_slots() && slot.is_none() && common.settings.ledger.guard == Guard::Native {
-        common.events.push_back(Event::KeepsSlotsApart);
-        return Fate::Displaced;
-    } else if refusal.is_lasting() {
-        common.events.push_back(Event::NoLedger(refusal.clone()));
-    }
-    Fate::Refused(refusal)
 }

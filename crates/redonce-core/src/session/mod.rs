@@ -12,6 +12,7 @@
 mod attempts;
 mod connection;
 mod doubt;
+mod keeper;
 mod outgoing;
 mod pace;
 mod silence;
@@ -334,7 +335,7 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         let Some(at) = self.index_of(id) else { return false };
         let connection = &self.connections[at];
         !connection.questions.is_empty()
-            || (self.is_last_act(at) && connection.has_ledger())
+            || (self.is_last_act(at) && connection.keeper.has_ledger())
             || slice::is_ready(connection, &mut self.common)
     }
 
@@ -365,7 +366,10 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         out.append(&mut connection.questions);
         if connection.takes_requests() {
             if let Some(ledger) = self.leftover.take_if(|_| !common.attempts.holds_writes()) {
-                debug_assert!(!connection.has_ledger(), "an armed connection would only queue it");
+                debug_assert!(
+                    !connection.keeper.has_ledger(),
+                    "an armed connection would only queue it"
+                );
                 connection.delete(&ledger, out, now);
             }
             if is_last_act {
@@ -423,7 +427,7 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     /// Whether it was closed, and has nothing left to do.
     pub fn is_finished(&self) -> bool {
         let serving = self.serving().map(|at| &self.connections[at]);
-        self.is_drained() && serving.is_none_or(|one| one.is_idle() && !one.has_ledger())
+        self.is_drained() && serving.is_none_or(|one| one.is_idle() && !one.keeper.has_ledger())
     }
 
     /// Ends every attempt with what is true of it now, and forgets every connection and doubt.

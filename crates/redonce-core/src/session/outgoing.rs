@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn the_bytes_come_out_in_order_however_much_each_write_takes() {
         for step in 1..12 {
-            let (mut out, mut written) = (Outgoing::default(), Vec::new());
+            let (mut out, mut written) = (Outgoing::default(), Vec::<u8>::new());
             out.share("ab".into());
             out.bytes.extend(b"cde");
             ["fgh", "i"].into_iter().for_each(|value| out.share(value.into()));

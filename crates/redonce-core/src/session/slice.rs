@@ -8,7 +8,8 @@ use std::{
 use super::{
     Caller, Common, Kind, NewKey, Ticket,
     attempts::{Attempts, Slot, Stage},
-    connection::{self, Connection},
+    connection::Connection,
+    keeper,
     pace::{self, PROTECTED_WEIGHT, SLICE, SLICE_BYTES},
 };
 use crate::{
@@ -103,7 +104,7 @@ impl Slicer {
             connection.watch(timeout, now);
         }
         if let Some(refusal) = refusal {
-            connection::refuse_queued(refusal, None, common);
+            keeper::refuse_queued(refusal, None, common);
         }
     }
 
@@ -130,7 +131,7 @@ pub(super) fn is_ready<C: Caller, R: From<Symptom>>(
     connection.takes_requests()
         && !gathers(connection, attempts)
         && attempts.front().is_some_and(|(_, slot)| {
-            slot.terms.kind != Kind::Protected || !connection.ledger_is_busy()
+            slot.terms.kind != Kind::Protected || !connection.keeper.is_busy()
         })
 }
 

@@ -5,7 +5,8 @@ use std::time::Instant;
 use super::{
     Caller, Common, Kind, NewKey, Outgoing,
     attempts::Stage,
-    connection::{self, Connection},
+    connection::Connection,
+    keeper,
     pace::{TRANSACTION, TRANSACTION_BYTES},
 };
 use crate::unanswered::{Fate, Symptom};
@@ -35,7 +36,7 @@ pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
             match connection.prepare_ledger(settings, new_key, slot, &mut out.bytes, now) {
                 Ok(true) => ledgers_slot = slot,
                 Ok(false) => break,
-                Err(refusal) => return connection::refuse_queued(refusal, slot, common),
+                Err(refusal) => return keeper::refuse_queued(refusal, slot, common),
             }
         } else if slot != ledgers_slot {
             break;

@@ -136,6 +136,7 @@ pub(crate) struct Observer {
     pub(crate) retries_denied: Count,
     pub(crate) recovered: Count,
     unprotected: Count,
+    ledger_refusals: Count,
     /// In the order of [`FALLBACKS`].
     fallbacks: [Count; 8],
     breaker_openings: Count,
@@ -218,6 +219,10 @@ impl Observer {
                     with("reason", reason),
                 )
             }),
+            ledger_refusals: count(
+                "redonce.ledger.refusals",
+                "Times that a server refused the Lua guard",
+            ),
             breaker_openings: count("redonce.breaker.openings", "Times that a breaker opened"),
             reconnects: count("redonce.reconnects", "Shared connections made again"),
             latency_alerts: count("redonce.latency.alerts", "Times that latency stayed high"),
@@ -354,6 +359,7 @@ impl Observer {
     /// Notes that a node has no ledger for a while, and logs why if that is `news`.
     pub(crate) fn no_ledger(&self, node: String, news: Option<&Refusal>, prefix: &str) {
         let pool = &*self.pool;
+        self.ledger_refusals.add(1);
         match news {
             Some(refusal) if refusal.is_about_shards() => tracing::warn!(
                 pool,

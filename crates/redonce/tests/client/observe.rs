@@ -170,7 +170,7 @@ async fn unprotected_writes_are_counted_and_announced() {
     server.run("ACL SETUSER default -eval -multi");
     let () = query(&client, "INCR n").await.unwrap();
     let () = query(&client, "INCR n").await.unwrap();
-    scrape.assert(&[("redonce_writes_unprotected", 2)]);
+    scrape.assert(&[("redonce_writes_unprotected", 2), ("redonce_ledger_refusals", 1)]);
     assert_eq!(events.next().await.unwrap().kind, EventKind::Unprotected);
 }
 

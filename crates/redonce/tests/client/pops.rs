@@ -220,6 +220,28 @@ async fn a_waiter_gets_its_job_whatever_happened_meanwhile() {
 }
 
 #[tokio::test]
+async fn workers_who_come_and_go_still_find_a_job_of_which_the_server_says_nothing() {
+    let (server, _relay, client) = setup(patient).await;
+    let (found, mut jobs) = tokio::sync::mpsc::unbounded_channel();
+    for timeout in [0.6, 0.7, 0.9] {
+        let (client, found) = (client.clone(), found.clone());
+        tokio::spawn(async move {
+            while query(&client, &format!("BLPOP q {timeout}")).await == Ok(Value::Nil) {}
+            found.send(())
+        });
+    }
+    eventually("the key is tracked", || server.calls("exists") > 0).await;
+
+    let mut in_db_1 = server.connection().unwrap();
+    for line in ["SELECT 1", "RPUSH q job", "SWAPDB 0 1"] {
+        cmd(line).exec(&mut in_db_1).unwrap();
+    }
+
+    eventually("a worker has the job", || jobs.try_recv().is_ok()).await;
+    assert_eq!(server.query::<u8>("LLEN q"), 0);
+}
+
+#[tokio::test]
 async fn a_waiter_follows_an_empty_slot_to_another_node() {
     let cluster = Cluster::start(3, 0);
     let client = client(cluster.url(), patient);
