@@ -6,7 +6,8 @@ import sys
 from redis import Redis
 from rq import Queue
 
-queue = Queue(connection=Redis.from_url(os.environ["REDIS_URL"]))
+# After an outage, the worker may sleep for longer than the usual socket timeout.
+queue = Queue(connection=Redis.from_url(os.environ["REDIS_URL"], socket_timeout=100))
 
 if __name__ == "__main__" and len(sys.argv) > 1:
     for number in range(int(sys.argv[1])):
