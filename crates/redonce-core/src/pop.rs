@@ -155,7 +155,10 @@ impl<'a> Pop<'a> {
         // Zero is for ever, and old servers round a millisecond down to it.
         let left = self.timeout.saturating_sub(spent).max(Duration::from_millis(2));
         match self.form {
-            _ if self.timeout == Duration::MAX => "0".into(),
+            // A server's own timeouts are no finer than that.
+            _ if self.timeout == Duration::MAX || spent < Duration::from_millis(100) => {
+                self.words[self.timeout_at].into()
+            }
             Form::Group => left.as_millis().to_string().into(),
             _ => format!("{:.3}", left.as_secs_f64()).into(),
         }

@@ -151,6 +151,22 @@ const LISTED: &[Listed] = &[
         },
         parts: true,
     },
+    // No later server gives these replies.
+    Listed {
+        name: "Redis 6.2",
+        covers: |Pair { command, direct, ours, .. }| {
+            let is_any = |names: [&str; 2]| names.iter().any(|name| command.is(name));
+            (is_any(["ssubscribe", "sunsubscribe"]) && direct.says("unknown command `"))
+                || (command.is("reset") && direct.says("NOAUTH"))
+                || (is_any(["lpop", "rpop"])
+                    && direct.starts_with("$-1")
+                    && ours.starts_with("*-1"))
+                || ["outside a vararg function", "@err_handler_def"]
+                    .iter()
+                    .any(|it| direct.says(it))
+        },
+        parts: true,
+    },
     // Old servers keep the part of a `HELLO` that stands before its mistake.
     Listed {
         name: "A failed HELLO",

@@ -160,10 +160,9 @@ impl<'a> Call<'a> {
             };
             if env.settings.insists() {
                 let means = if why == Fallback::Pop { Means::Tracking } else { Means::Native };
-                let refusal =
-                    refusal.filter(|it| !it.is_about_shards()).or_else(|| site.refusals.of(means));
-                let words =
-                    refusal.filter(|it| !it.is_about_shards()).map(|it| format!(" ({})", it.error));
+                let lasting = refusal.or_else(|| site.refusals.of(means)).map(|it| it.error.into());
+                let words = self.last_refusal().or(lasting).filter(|_| why != Fallback::Shards);
+                let words = words.map(|words| format!(" ({words})"));
                 return Err(not_sent(Reason::refused(format_args!(
                     "the write can't be protected, and `fallback` is \"refuse\": {}{}",
                     observe::explain(why),

@@ -60,6 +60,8 @@ pub(super) struct Past {
     first: Option<Reason>,
     /// Where an `ASK` has sent the next attempt.
     ask: Option<Arc<Node>>,
+    /// The words with which a guard last refused it.
+    refusal: Option<Arc<str>>,
 }
 
 type Ended<T> = Result<T, Box<CallError>>;
@@ -142,6 +144,7 @@ impl<'a> Call<'a> {
             }
             if let Some(refusal) = self.go_on(unanswered.fate, site).await? {
                 refusal.is_about_undeclared_keys().then(|| site.suspend(Means::Lua, &refusal));
+                self.note_refusal(&refusal.error);
                 work.fall_back(self, refusal);
             }
             Ok(())
@@ -204,8 +207,16 @@ impl<'a> Call<'a> {
     fn past(&mut self) -> &mut Past {
         self.past.get_or_insert_with(|| {
             let history = History::new(self.pool.env.settings.backoff());
-            Box::new(Past { history, first: None, ask: None })
+            Box::new(Past { history, first: None, ask: None, refusal: None })
         })
+    }
+
+    pub(super) fn note_refusal(&mut self, words: &str) {
+        self.past().refusal = Some(words.into());
+    }
+
+    pub(super) fn last_refusal(&self) -> Option<Arc<str>> {
+        self.past.as_ref()?.refusal.clone()
     }
 
     pub(super) fn retries_left(&self) -> u32 {

@@ -19,7 +19,7 @@ use super::{
     run::{self, Destination, Target, Work},
 };
 use crate::{
-    error::{CallError, Cause, Unanswered},
+    error::{CallError, Cause, Reason, Unanswered},
     node::Node,
     route::Router,
 };
@@ -140,7 +140,8 @@ impl<'s, 'c> Sequence<'s, 'c> {
         if matches!(way, Way::Bare) {
             self.sent = 0;
             if self.lua_only {
-                return Err(Fate::NotRun(Cause::Refused.into(), Price::Never).into());
+                let reason = Reason { cause: Cause::Refused, detail: call.last_refusal() };
+                return Err(Fate::NotRun(reason, Price::Never).into());
             }
             call.go_bare(&node.site, &open[..count], Fallback::Refused)?;
         }

@@ -1,12 +1,16 @@
 //! Blocking commands. A pop is protected plain pops, with a wait for the server's word between
 //! them. The others, and a pop that the server refuses that for, block on a dedicated connection.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use redonce_core::{
     command::{Command, Flags},
+    ledger,
     plan::Fallback,
     pop::{self, Pop},
     resp,
@@ -17,7 +21,7 @@ use super::{Call, run::Target};
 use crate::{
     clock,
     error::{CallError, Cause, Reason, Unanswered},
-    node::{Exchange, Means},
+    node::{Exchange, Means, Site},
     slot,
     waiters::{Seat, Turn},
 };
@@ -32,15 +36,21 @@ const JUST_BEGUN: Duration = Duration::from_millis(50);
 enum Stop {
     /// With a job, or the server's error.
     Answered(Bytes),
-    /// The server won't have it protected. Nothing was taken.
-    Refused,
+    /// The server won't have it protected, in these words. Nothing was taken.
+    Refused(Option<Arc<str>>),
     Failed(Box<CallError>),
+}
+
+impl Stop {
+    fn refused_by(reply: &[u8]) -> Self {
+        Self::Refused(resp::error_text(reply).map(|text| ledger::plain_text(text).into()))
+    }
 }
 
 impl From<Box<CallError>> for Stop {
     fn from(error: Box<CallError>) -> Self {
         let refused = error.last.cause == Cause::Refused && !error.unknown;
-        if refused { Self::Refused } else { Self::Failed(error) }
+        if refused { Self::Refused(error.last.detail) } else { Self::Failed(error) }
     }
 }
 
@@ -56,14 +66,15 @@ impl Call<'_> {
             let Some(pop) = Pop::of(command) else { return self.block(target, command).await };
             let stop = match self.allowed(site).lua {
                 true => Waiter::new(self, &pop, started).wait().await,
-                false => Stop::Refused,
+                false => Stop::Refused(None),
             };
             let spent = self.spent_blocked(started, pop.timeout);
             match stop {
                 Stop::Answered(reply) => Ok(reply),
                 Stop::Failed(error) if error.unknown => Err(Fate::Unknown(error.last).into()),
                 Stop::Failed(error) => Err(Fate::NotRun(error.last, Price::Never).into()),
-                Stop::Refused => {
+                Stop::Refused(words) => {
+                    words.inspect(|words| self.note_refusal(words));
                     self.go_bare(site, std::slice::from_ref(command), Fallback::Pop)?;
                     self.block(target, &pop.blocking(&pop.time_left(spent))).await
                 }
@@ -182,52 +193,66 @@ impl<'w, 'a> Waiter<'w, 'a> {
         }
     }
 
-    /// A bare pop would sit out a slow server, and fail only with its connection.
-    fn outlasts(&self, error: &CallError) -> bool {
-        let router = &self.call.pool.router;
-        let node = router.primary_now(router.slot_of_key(self.pop.keys[0]));
-        !error.unknown && !error.last.cause.is_final() && !node.is_some_and(|it| it.site.is_gone())
+    fn slot(&self) -> Option<u16> {
+        self.call.pool.router.slot_of_key(self.pop.keys[0])
     }
 
-    /// Ends with the keys tracked and no job in them, or else with a reason to stop.
+    /// Whether the node that has the keys is known, and `holds` is true of it.
+    fn at_site(&self, holds: impl FnOnce(&Site) -> bool) -> bool {
+        self.call.pool.router.primary_now(self.slot()).is_some_and(|node| holds(&node.site))
+    }
+
+    /// A bare pop would sit out a slow server, and fail only with its connection.
+    fn outlasts(&self, error: &CallError) -> bool {
+        !error.unknown && !error.last.cause.is_final() && !self.at_site(Site::is_gone)
+    }
+
+    /// Ends with no job in the keys, or else with a reason to stop.
     async fn take(&mut self, turn: Turn, seat: &Seat<'_>) -> Result<(), Stop> {
         if turn >= Turn::Pop {
             self.try_all().await?;
         }
         // Read before the pop that finds nothing, so that the server speaks of any job after it.
         let mark = seat.mark();
-        let exists = match self.unless_over(self.look()).await? {
-            Err(Stop::Failed(error)) => {
-                // Until it can be read again, each heartbeat is a try.
-                self.try_all().await?;
-                return if error.last.cause.is_final() { Err(Stop::Failed(error)) } else { Ok(()) };
+        let (exists, tracked) = self.unless_over(self.look()).await??;
+        let may_have_jobs = exists || self.pop.is_of_streams();
+        if may_have_jobs {
+            // A stream is tried with no sign of a job, when a bare pop would not notice that the
+            // server takes no writes just now.
+            let is_idle = turn == Turn::Look && self.pop.is_of_streams();
+            match self.try_all().await {
+                Err(Stop::Refused(_))
+                    if is_idle && self.at_site(|it| self.call.allowed(it).lua) => {}
+                result => result?,
             }
-            found => found? || self.pop.is_of_streams(),
-        };
-        if exists {
-            self.try_all().await?;
         }
-        seat.rest(mark, !exists);
+        // A line that is not tracked stays stirred, and each heartbeat is a poll.
+        tracked.then(|| seat.rest(mark, !may_have_jobs));
         Ok(())
     }
 
-    /// A call of its own for one step, which has the usual time and retries.
-    fn step(&self) -> Call<'a> {
+    /// A call of its own for one step, which has the usual retries, and `extra` time within the
+    /// pop's own.
+    fn step(&self, extra: Duration) -> Call<'a> {
         let latest = clock::now();
-        let deadline = clock::after(latest.min(self.end), self.call.options.deadline);
+        let deadline = clock::after(self.end.min(latest + extra), self.call.options.deadline);
         Call { latest, deadline, ..self.call.fork() }
     }
 
-    /// Whether any of the keys exists.
-    async fn look(&self) -> Result<bool, Stop> {
-        let router = &self.call.pool.router;
-        let slot = router.slot_of_key(self.pop.keys[0]);
-        if router.primary_now(slot).is_some_and(|it| it.site.refusals.now().has(Means::Tracking)) {
-            return Err(Stop::Refused);
+    /// Whether any of the keys exists, and whether the server now tracks them.
+    async fn look(&self) -> Result<(bool, bool), Stop> {
+        if self.at_site(|site| site.refusals.now().has(Means::Tracking)) {
+            return Err(Stop::Refused(None));
         }
         let words = [&[&b"EXISTS"[..]], &self.pop.keys[..]].concat();
-        let reply = self.step().track(slot, &words).await?;
-        resp::integer(&reply).map(|count| count > 0).ok_or(Stop::Refused)
+        let (reply, tracked) = match self.step(Duration::ZERO).track(self.slot(), &words).await {
+            // The connection that we have may work where no new one can be made.
+            Err(error) if !error.last.cause.is_final() => {
+                (self.step(Duration::ZERO).inquire(self.slot(), &words).await?, false)
+            }
+            reply => (reply?, true),
+        };
+        Ok((resp::integer(&reply).ok_or_else(|| Stop::refused_by(&reply))? > 0, tracked))
     }
 
     /// Ends without a reason to stop if there is no job.
@@ -238,12 +263,12 @@ impl<'w, 'a> Waiter<'w, 'a> {
             Err(stop) if self.pop.is_of_streams() => Err(stop),
             Err(stop) if self.pop.moves() && passes_over(&stop) => {
                 // With a job to move, the error is about where it was to go.
-                let (key, router) = (self.pop.keys[0], &self.call.pool.router);
-                let jobs = self.step().inquire(router.slot_of_key(key), &[b"LLEN", key]).await?;
+                let words = [b"LLEN", self.pop.keys[0]];
+                let jobs = self.step(Duration::ZERO).inquire(self.slot(), &words).await?;
                 if resp::integer(&jobs) > Some(0) { Err(stop) } else { Ok(()) }
             }
             // One by one, they need no script, which a full server refuses.
-            Err(stop) if passes_over(&stop) || matches!(stop, Stop::Refused) => {
+            Err(stop) if passes_over(&stop) || matches!(stop, Stop::Refused(_)) => {
                 if self.pop.keys.len() == 1 {
                     return if passes_over(&stop) { Ok(()) } else { Err(stop) };
                 }
@@ -262,11 +287,12 @@ impl<'w, 'a> Waiter<'w, 'a> {
     async fn try_keys(&self, only: Option<usize>) -> Result<(), Stop> {
         let (pool, plain) = (self.call.pool, self.pop.plain(only));
         plain.runs_users_code().then(|| pool.scripts.trust(pop::SCRIPT));
-        let reply = self.step().in_lua(&plain).await?;
+        // A bare pop would sit out a stall with its job. This does too, while its ledger is sure to last.
+        let reply = self.step(pool.env.settings.ledger_ttl() / 2).in_lua(&plain).await?;
         // The words of a script's other errors are not those that the pop would get.
         let error = resp::error_text(&reply).map(resp::code);
         if plain.runs_users_code() && error.is_some_and(|code| code != b"WRONGTYPE") {
-            return Err(Stop::Refused);
+            return Err(Stop::refused_by(&reply));
         }
         let reply = self.pop.reply(&plain, reply, pool.env.connector.resp3);
         reply.map_or(Ok(()), |reply| Err(Stop::Answered(reply)))

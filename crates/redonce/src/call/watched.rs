@@ -73,6 +73,10 @@ impl Watched<'_, '_> {
             group.inline.is_empty() && !body.iter().any(|it| it.spec().has(Flags::UNLISTED))
         };
         let tried = allowed.lua && !site.refusals.now().has(Means::WatchedBatch);
+        if tried && body.iter().any(Command::runs_users_code) {
+            // This has the server compile them. One that is still unknown then goes natively.
+            let _ = self.call.prepare(body).await;
+        }
         let Some(mut group) = plan::atomic(body, &allowed).ok().filter(|it| tried && is_sure(it))
         else {
             return Ok(None);
@@ -89,7 +93,7 @@ impl Watched<'_, '_> {
         self.multi = replies.pop_if(|_| with_multi);
         replies.pop().filter(|it| it.starts_with(b"+")).inspect(|_| ledger.has(&group.program));
         if let Err(refusal) = ledger.opened(&replies.concat().into()) {
-            refusal.is_lasting().then(|| site.suspend(Means::Lua, &refusal));
+            self.refused(Means::Lua, &refusal);
             self.discard(&ledger);
             return Ok(None);
         }
@@ -116,7 +120,8 @@ impl Watched<'_, '_> {
         let answer = match self.run(&out, 2, ledger, id).await? {
             Ran::Settled(frame) => Answer::Ran(Frames(frame)),
             Ran::Answered(replies, ledger) => match resp::elements(&replies[1]) {
-                None if resp::error_text(&replies[1]).is_none() => {
+                // A conflict, or an objection to `EXEC` itself.
+                None if replies[0] == QUEUED => {
                     self.discard(&ledger);
                     return Ok(Some(self.ended_by(replies[1].clone())));
                 }
@@ -174,7 +179,7 @@ impl Watched<'_, '_> {
         let replies = self.ask(&out, count).await?;
         self.multi = replies.last().cloned();
         if let Err(refusal) = ledger.opened(&replies.concat().into()) {
-            refusal.is_lasting().then(|| site.suspend(Means::Native, &refusal));
+            self.refused(Means::Native, &refusal);
             // Only afterwards, since the connection may be watching it.
             let transcript = self.bare().await;
             self.discard(&ledger);
@@ -193,12 +198,14 @@ impl Watched<'_, '_> {
             Ran::Settled(replies) => replies,
             Ran::Answered(replies, ledger) => {
                 self.discard(&ledger);
+                let all_queued = replies.iter().rev().skip(1).all(|reply| *reply == QUEUED);
                 match transaction.land(&mut Frames(replies.concat().into())) {
                     Landing::Ran(mut calls, _) => calls.pop().unwrap_or_default(),
-                    Landing::Stale => {
-                        return Ok(Some(self.ended_by(resp::nil_array(allowed.resp3))));
+                    // A conflict, or an objection to `EXEC` itself.
+                    Landing::Stale | Landing::Refused(_) if all_queued => {
+                        return Ok(replies.last().map(|exec| self.ended_by(exec.clone())));
                     }
-                    Landing::Aborted(_) => {
+                    Landing::Stale | Landing::Aborted(_) => {
                         return self.explain(Means::Native, None).await.map(Some);
                     }
                     Landing::Refused(it) => {
@@ -236,8 +243,18 @@ impl Watched<'_, '_> {
         if replies.iter().any(|reply| resp::error_text(reply).is_some()) {
             return Ok(judge::aborted(replies.into_iter().skip(1)));
         }
-        refusal.inspect(|refusal| self.node.site.suspend(means, refusal));
+        refusal.inspect(|refusal| self.refused(means, refusal));
         Ok(self.ended_by(resp::nil_array(self.node.site.env.connector.resp3)))
+    }
+
+    fn refused(&mut self, means: Means, refusal: &Refusal) {
+        self.call.note_refusal(&refusal.error);
+        // A batch that is refused again and again would look like a conflict each time. Without
+        // it there is still the native guard, so that needs less proof than the others.
+        let passes = refusal.is_transient() || refusal.error.starts_with("OOM");
+        if refusal.is_lasting() || (means == Means::WatchedBatch && !passes) {
+            self.node.site.suspend(means, refusal);
+        }
     }
 
     /// Sends the commands as they are, and `end`.

@@ -16,7 +16,7 @@ use super::tls::Tls;
 use super::{
     Conn,
     conn::Stream,
-    hello::{Hello, Suspects},
+    hello::{self, Hello, Suspects},
     race,
 };
 use crate::{
@@ -96,7 +96,8 @@ impl Connector {
             // Learnt by another login. RESP3 can't do without HELLO.
             hello = Hello::Test;
         }
-        // Each turn takes a more careful approach than the last, so there are at most three.
+        // Each turn takes a more careful approach than the last, or uses up a test.
+        let mut tests = hello::TESTS;
         loop {
             let stream = self.open(address).await;
             let mut conn =
@@ -112,7 +113,8 @@ impl Connector {
                 // Whichever reply is missing: a close on HELLO can swallow that of AUTH too.
                 (Err(Unready::Closed { .. }), Hello::Send) => Hello::Test,
                 (Err(Unready::Closed { at: "HELLO", .. }), Hello::Test) if !self.resp3 => {
-                    Hello::Skip
+                    tests -= 1;
+                    if tests == 0 { Hello::Skip } else { Hello::Test }
                 }
                 (Err(Unready::Closed { at, error }), _) => {
                     let advice = match at {

@@ -9,8 +9,11 @@ use parking_lot::Mutex;
 
 use crate::config::Address;
 
-/// After this an endpoint is tested again. It may have been replaced, or misjudged after two cuts.
+/// After this an endpoint is tested again. It may have been replaced, or misjudged after a run of cuts.
 const MEMORY: Duration = Duration::from_secs(60);
+/// How many tests in a row must end in a close. Such an endpoint's writes are not protected, so a
+/// network that cuts now and then must not pass for one.
+pub(super) const TESTS: u32 = 4;
 
 /// How a handshake goes about `HELLO`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,12 +18,12 @@ async fn a_server_that_closes_on_hello_is_dialled_without_it_from_then_on() {
     let client = client(url, |config| config.client_name("shop").command_timeout(AGES));
 
     assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), 1);
-    assert_eq!(relay.faults(), 2, "one close raises the suspicion, and one confirms it");
+    assert_eq!(relay.faults(), 5, "one close raises the suspicion, and four confirm it");
     assert!(server.info("db2").is_some() && server.info("db0").is_none());
 
     relay.reset_open().await;
     assert_eq!(query::<i64>(&client, "GET n").await.unwrap(), 1);
-    assert_eq!(relay.faults(), 3, "the reset, and no further HELLO");
+    assert_eq!(relay.faults(), 6, "the reset, and no further HELLO");
 }
 
 #[tokio::test]

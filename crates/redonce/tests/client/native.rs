@@ -93,7 +93,7 @@ async fn a_foreseen_reply_is_the_servers_own_whatever_the_key_holds() {
 async fn a_key_that_may_expire_under_its_witness_gets_no_guessed_reply() {
     let (server, relay, mut client) = setup(patient).await;
     let mut pipe = redis::pipe();
-    pipe.atomic().rpush("k", large()).pexpire("k", 50).rpush("k", "mark");
+    pipe.atomic().rpush("k", "v".repeat(20_000)).pexpire("k", 50).rpush("k", "mark");
 
     relay.inject(Fault::CutReply, "mark");
     let error = pipe.exec_async(&mut client).await.unwrap_err();
@@ -366,6 +366,15 @@ async fn a_write_that_cannot_be_protected_is_refused_where_that_is_asked_for() {
         (query(&client, "FLUSHALL").await, client.stats().unprotected),
         (Ok(Value::Okay), 0)
     );
+}
+
+#[tokio::test]
+async fn such_a_refusal_has_the_servers_words() {
+    let server = Server::start();
+    let client = client(server.url(), |it| patient(it).fallback(Fallback::Refuse));
+    server.run("CONFIG SET maxmemory 1");
+    let error = failure(&client, "EVAL return(#_G.KEYS) 1 k").await;
+    assert!(error.to_string().contains("OOM"), "{error}");
 }
 
 #[cfg(feature = "cache")]

@@ -193,7 +193,12 @@ async fn a_waiter_gets_its_job_whatever_happened_meanwhile() {
             "cut" => relay.reset_open().await,
             "silence" => relay.silence_open(),
             "flush" => server.run("FLUSHALL"),
-            "wrong type" => server.run("SET q text"),
+            "wrong type" => {
+                // A pop that has only just begun would rightly fail.
+                let looks = server.calls("exists");
+                eventually("a heartbeat", || server.calls("exists") > looks).await;
+                server.run("SET q text");
+            }
             "stall" => {
                 let timeouts = client.stats().connect_timeouts;
                 server.freeze();
@@ -217,6 +222,38 @@ async fn a_waiter_gets_its_job_whatever_happened_meanwhile() {
         server.run("DEL q other");
     }
     assert_eq!(relay.faults(), 2);
+}
+
+#[tokio::test]
+async fn a_pop_that_was_sent_outlasts_a_stall_longer_than_the_deadline() {
+    let (server, relay, client) = setup(|it| it.command_timeout(ms(100)).deadline(ms(200))).await;
+    server.run("RPUSH q job-00001");
+
+    server.freeze();
+    let worker = spawn(&client, "BLPOP q 0");
+    // Each look at whether the server is busy takes a connect timeout.
+    eventually("several deadlines have passed", || client.stats().connect_timeouts > 0).await;
+    server.thaw();
+
+    assert_eq!(jobs_in(&worker.await.unwrap().unwrap()), [1]);
+    assert!(relay.accepted() > 1);
+}
+
+#[tokio::test]
+async fn an_idle_reader_of_a_stream_outlasts_a_server_that_takes_no_writes() {
+    let (server, _relay, client) = setup(patient).await;
+    reset(&server);
+    let reader = sleeper(&server, &client, &pop(KINDS[6].0, 0)).await;
+
+    server.run("CONFIG SET min-replicas-to-write 1");
+    let looks = server.calls("exists");
+    eventually("two heartbeats", || reader.is_finished() || server.calls("exists") > looks + 1)
+        .await;
+    for line in ["CONFIG SET min-replicas-to-write 0", "XADD s * job job-00002"] {
+        server.run(line);
+    }
+
+    assert_eq!(jobs_in(&reader.await.unwrap().unwrap()), [2]);
 }
 
 #[tokio::test]

@@ -6,6 +6,9 @@ use redonce_testkit::{Cluster, Fault, Relay, Server, eventually};
 
 use crate::support::*;
 
+/// The command as a batch has it. Redis 6 is also sent a rehearsal, which is not to be struck.
+const IN_BATCH: &[u8] = b"\xa6INCRBY";
+
 /// Watches `n`, lets something happen, and commits `lines`.
 async fn commit(
     client: &Client,
@@ -23,16 +26,16 @@ async fn commit(
 async fn is_settled(client: &Client, server: &Server, relay: &Relay) {
     let body = ["INCRBY n 5", "GET n"];
     for (n, fault) in [(5, Fault::CutReply), (10, Fault::SilenceReply)] {
-        let replies = commit(client, &body, || relay.inject(fault, "INCRBY")).await.unwrap();
+        let replies = commit(client, &body, || relay.inject(fault, IN_BATCH)).await.unwrap();
         assert_eq!(replies, Some(vec![Value::Int(n), Value::BulkString(n.to_string().into())]));
     }
 
     // A conflict whose reply is lost looks like a lost request, so neither is sent again.
-    let conflict = || [server.run("INCR n"), relay.inject(Fault::CutReply, "INCRBY")][0];
+    let conflict = || [server.run("INCR n"), relay.inject(Fault::CutReply, IN_BATCH)][0];
     let error = commit(client, &body, conflict).await.unwrap_err();
     assert_ended(&error, Outcome::NotExecuted, Cause::ConnectionLost);
     let error =
-        commit(client, &body, || relay.inject(Fault::HoldRequest, "INCRBY")).await.unwrap_err();
+        commit(client, &body, || relay.inject(Fault::HoldRequest, IN_BATCH)).await.unwrap_err();
     assert_ended(&error, Outcome::NotExecuted, Cause::CommandTimeout);
     relay.deliver_held().await;
 
@@ -91,4 +94,19 @@ async fn a_command_that_the_server_refuses_aborts_the_whole_in_its_own_words() {
         assert_eq!((error.code(), server.get("n")), (Some("EXECABORT"), 0), "{refused}");
         assert!(error.to_string().contains(words), "{error}");
     }
+}
+
+#[tokio::test]
+async fn an_exec_that_is_forbidden_is_no_conflict() {
+    let server = Server::builder().config("user default on nopass ~* +@all -exec").start();
+    let error = commit(&client(server.url(), patient), &["INCR n"], || ()).await.unwrap_err();
+    assert!(error.to_string().contains("NOPERM") && server.get("n") == 0, "{error}");
+}
+
+#[tokio::test]
+async fn a_script_that_is_new_gets_its_reply_back() {
+    let (server, relay, client) = setup(patient).await;
+    let cut = || relay.inject(Fault::CutReply, b"\xa4mark");
+    let replies = commit(&client, &["EVAL return(redis.call('incr',KEYS[1])) 1 n mark"], cut).await;
+    assert_eq!((replies, server.get("n"), relay.faults()), (Ok(Some(vec![Value::Int(1)])), 1, 1));
 }
