@@ -35,7 +35,7 @@ enum Proof {
     Witness,
 }
 
-/// Appends one call's item, for [`Transaction::push`]. For each command it has the proof, two
+/// Appends one call's item of a transaction. For each command it has the proof, two
 /// lengths, and RESP of those lengths, between which a witness needs the ledger's name.
 pub fn write_item(out: &mut Vec<u8>, commands: &[Command<'_>], witnesses: bool, resp3: bool) {
     out.reserve(commands.iter().map(|command| command.size() + 32).sum());
