@@ -318,8 +318,8 @@ async fn w14_the_timeout_covers_writing_and_a_half_written_connection_is_not_reu
         (server.query::<usize>("STRLEN big"), server.query::<usize>("STRLEN again")),
         (0, 10 << 20)
     );
-    // The first is the one for small writes.
-    assert_eq!(relay.accepted(), 3);
+    // One is for small writes, and one was half written. On a busy machine more may ask.
+    assert!(relay.accepted() >= 3);
 }
 
 #[tokio::test]

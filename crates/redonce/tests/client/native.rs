@@ -171,7 +171,8 @@ async fn what_lua_cannot_hold_is_sent_again_if_it_never_ran_and_else_is_said_to_
     let mut writes = vec![
         cmd("BITFIELD n INCRBY i64 0 1"),
         cmd("EVAL return(_G.redis.call('incr',KEYS[1])) 1 n"),
-        cmd(&format!("SADD n{}", " member".repeat(9000))),
+        // With empty words it is one read for the relay, which then cuts no reply before its `EXEC`.
+        cmd(&format!("SADD n{}", " ".repeat(8000))),
     ];
     if server.version() >= (7, 0) {
         let source = "#!lua name=shop\nredis.register_function('bump', function(keys) \
