@@ -151,6 +151,15 @@ const LISTED: &[Listed] = &[
         },
         parts: true,
     },
+    Listed {
+        name: "Replies before a RESET",
+        covers: |pair| {
+            *pair.direct == Reply::Closed
+                && pair.conversation.locked
+                && pair.conversation_has("reset")
+        },
+        parts: true,
+    },
     // No later server gives these replies.
     Listed {
         name: "Redis 6.2",

@@ -171,7 +171,6 @@ async fn what_lua_cannot_hold_is_sent_again_if_it_never_ran_and_else_is_said_to_
     let mut writes = vec![
         cmd("BITFIELD n INCRBY i64 0 1"),
         cmd("EVAL return(_G.redis.call('incr',KEYS[1])) 1 n"),
-        // With empty words it is one read for the relay, which then cuts no reply before its `EXEC`.
         cmd(&format!("SADD n{}", " ".repeat(8000))),
     ];
     if server.version() >= (7, 0) {
@@ -185,19 +184,29 @@ async fn what_lua_cannot_hold_is_sent_again_if_it_never_ran_and_else_is_said_to_
     }
     let runs = || ["bitfield", "incr", "sadd"].map(|it| server.calls(it)).iter().sum::<u64>();
 
-    for (round, write) in (0..).zip(&writes) {
+    let mut calls = 0;
+    for write in &writes {
         server.run("DEL n");
         relay.inject(Fault::CutRequest, "$1\r\nn\r\n");
         write.exec_async(&mut client.clone()).await.unwrap();
-        assert_eq!(runs(), 2 * round + 1);
+        calls += 1;
+        assert_eq!(runs(), calls);
 
         // By now it has a ledger, so the next `EXEC` is this write's.
-        relay.inject(Fault::CutReply, "EXEC");
-        let error = write.exec_async(&mut client.clone()).await.unwrap_err();
+        let error = loop {
+            relay.inject(Fault::CutReply, "EXEC");
+            let result = write.exec_async(&mut client.clone()).await;
+            calls += 1;
+            assert_eq!(runs(), calls);
+            // A long request may be cut by an early reply before it has run, and is then sent again.
+            match result {
+                Ok(()) => assert!(calls < 100, "no reply is ever lost"),
+                Err(error) => break error,
+            }
+        };
         assert_ended(&error, Outcome::Unknown, Cause::ReplyLost);
-        assert_eq!(runs(), 2 * round + 2);
     }
-    assert_eq!((relay.faults(), client.stats().unprotected), (2 * writes.len(), 0));
+    assert_eq!((relay.faults(), client.stats().unprotected), (calls as usize, 0));
 }
 
 /// A lost request is sent again, and a lost reply is foreseen or said to be lost.
