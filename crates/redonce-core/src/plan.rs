@@ -11,7 +11,7 @@ use crate::{
 const GROUP_COMMANDS: usize = 1024;
 const GROUP_BYTES: usize = 1 << 20;
 
-// Lua copies and hashes each byte. These are the measured sizes at which that costs the server as
+// Lua copies and hashes each byte. These are rough sizes at which that costs the server as
 // much as a command's place in a native transaction, as a witness, and as a round trip.
 const WORTH_A_PLACE: usize = 256;
 const WORTH_A_WITNESS: usize = 4096;

@@ -7,6 +7,7 @@ use redonce::{
     Cause, Outcome,
     internal::{Answer, Denial, NoReply},
 };
+pub(super) use redonce_core::resp::array;
 use redonce_core::{command::Command, resp};
 
 pub(super) const OK: Bytes = Bytes::from_static(b"+OK\r\n");
@@ -69,10 +70,6 @@ pub(super) fn text(text: &str, resp3: bool) -> Bytes {
         true => format!("={}\r\ntxt:{text}\r\n", text.len() + 4).into(),
         false => bulk(text.as_bytes()),
     }
-}
-
-pub(super) fn array(items: &[Bytes]) -> Bytes {
-    list(b'*', items)
 }
 
 /// What the server sends unasked, which in RESP2 is an array like any other.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use redonce_core::{
     command::{Command, Flags},
-    resp::{self, write_bulk, write_header},
+    resp::{self, write_bulk},
 };
 
 use super::{Answer, Call, check, overall, run::Destination};
@@ -188,8 +188,5 @@ fn merge(command: &Command<'_>, answers: Vec<Answer>, positions: &[Vec<usize>]) 
         }
         _ => return Ok(first),
     };
-    let mut out = Vec::new();
-    write_header(&mut out, b'*', items.len());
-    items.iter().for_each(|item| out.extend_from_slice(item));
-    Ok(out.into())
+    Ok(resp::array(&items))
 }
