@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let identity = entry::identity(&raw);
     if let Some(found) = Entry::parse(raw) {
         assert!(found.value().is_none_or(|value| [&identity, value].concat() == data));
-        for (now, beta) in [(0, 1.0), (found.stamp, f64::INFINITY), (u64::MAX, 0.0)] {
+        for (now, beta) in [(0, 1.0), (found.stale_until, f64::INFINITY), (u64::MAX, 0.0)] {
             assert!(found.wants_refresh(now, beta) || now < found.fresh_until);
         }
     }
@@ -28,6 +28,6 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let value = data.split_first().map(|(_, value)| value);
     let stored = Entry::new(value, Duration::from_secs(data.len() as u64), CONFIG.cache("any"));
     let read = Entry::parse(stored.raw.clone()).expect("a new entry parses");
-    let header = |entry: &Entry| (entry.stamp, entry.fresh_until, entry.stale_until, entry.load_ms);
+    let header = |entry: &Entry| (entry.fresh_until, entry.stale_until, entry.load_ms);
     assert_eq!((read.value(), header(&read)), (value, header(&stored)));
 });

@@ -54,7 +54,7 @@ fn main() -> anyhow::Result<()> {
     for part in if args.parts.is_empty() { all } else { &args.parts } {
         match part {
             Part::Clients => clients::run(&args)?,
-            Part::Cache => cache::run(&args)?,
+            Part::Cache => cache::run(&args).and_then(|()| proxy::near(&args))?,
             Part::Cluster => cluster::run(&args)?,
             Part::Proxy => proxy::run(&args)?,
             Part::Queue => queue::run(&args)?,

@@ -85,6 +85,28 @@ impl Drop for Listening {
     }
 }
 
+/// Near hits through the proxy, beside a direct connection.
+pub(crate) fn near(args: &Args) -> anyhow::Result<()> {
+    let (server, port) = (Server::builder().try_start()?, free_port()?);
+    let file = server.folder().join("redonce.toml");
+    std::fs::write(&file, format!("url = '{}'\n[[proxy.cached]]\nprefix = 'key:'", server.url()))?;
+    let mut redonce = Command::new(std::env::current_exe()?.with_file_name("redonce"));
+    redonce.args(["proxy", "--listen", &port.to_string(), "--config"]).arg(file);
+    let _ours = Listening::start(&mut redonce, port)?;
+    (0..1000).for_each(|key| server.run(&format!("SET key:{key:012} {}", "x".repeat(16))));
+
+    let ports = [("near hits", port), ("direct", server.addr().port())];
+    let contenders = ports.map(|(name, port)| redis_benchmark(name, port, "get", 50, 16));
+    let contenders = contenders.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let results = compare(args, "The proxy under redis-benchmark -t get -c 50 -P 16", &contenders);
+    verdict(
+        "rate over a direct connection's",
+        results.rate("near hits") / results.rate("direct"),
+        1.0..,
+    );
+    Ok(())
+}
+
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     println!("\n## Proxy");
     let server = Server::builder().try_start()?;

@@ -9,6 +9,7 @@ use crate::{
     config::{Config, PoolSettings},
     net::Connector,
     observe::Observer,
+    tracking::Listeners,
     waiters::Waiters,
 };
 
@@ -18,6 +19,7 @@ pub(crate) struct Env {
     pub(crate) connector: Connector,
     pub(crate) observer: Arc<Observer>,
     pub(crate) waiters: Waiters,
+    pub(crate) listeners: Listeners,
     thread: Option<Thread>,
     /// Cancelled when the pool takes no more calls.
     pub(crate) closing: CancellationToken,
@@ -40,6 +42,7 @@ impl Env {
             connector,
             observer,
             waiters: Waiters::default(),
+            listeners: Listeners::default(),
             thread,
             closing,
             stop,

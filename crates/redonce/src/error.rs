@@ -263,3 +263,31 @@ fn is_refusal(error: &RedisError) -> bool {
     matches!(error.kind(), Client | AuthenticationFailed | InvalidClientConfig)
         && error.to_string().starts_with(NOT_EXECUTED)
 }
+
+/// Why a command of the proxy's client has no reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NoReply {
+    /// `NotExecuted` or `Unknown`, of this command alone.
+    pub outcome: Outcome,
+    /// What ended it.
+    pub cause: Cause,
+    /// The cause in words, and its details.
+    pub text: Box<str>,
+}
+
+impl NoReply {
+    /// A command that did not run.
+    pub fn not_executed(cause: Cause, detail: impl fmt::Display) -> Self {
+        Self { outcome: Outcome::NotExecuted, cause, text: format!("{cause}: {detail}").into() }
+    }
+
+    /// Whether the same command may succeed later.
+    pub fn may_pass(&self) -> bool {
+        !self.cause.is_final() || self.cause == Cause::Closed
+    }
+
+    pub(crate) fn of(error: &CallError) -> Self {
+        let outcome = if error.unknown { Outcome::Unknown } else { Outcome::NotExecuted };
+        Self { outcome, cause: error.last.cause, text: error.to_string().into() }
+    }
+}

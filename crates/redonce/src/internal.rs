@@ -5,11 +5,11 @@
 //! | The proxy's logins | [`Login`], [`log_in`], [`verify`] |
 //! | Calls as RESP bytes, on the client's own path | [`Gateway`] |
 //! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
+//! | `[[proxy.cached]]` | `cached` |
 //! | Settings, and the live check | [`sidecar_config`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
 //! | Tests | [`without_lua`] |
 
 use std::{
-    fmt,
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll},
@@ -19,7 +19,8 @@ use bytes::Bytes;
 use redis::RedisResult;
 use redonce_core::command::Command;
 
-pub use crate::dedicated::topics::{Delivery, Topic, TopicKind};
+#[cfg(feature = "cache")]
+pub use crate::cache::plain as cached;
 use crate::{
     call::{self, Committed},
     client::Client,
@@ -29,37 +30,13 @@ use crate::{
     net::Connector,
     own_keys::OwnKeys,
 };
+pub use crate::{
+    dedicated::topics::{Delivery, Topic, TopicKind},
+    error::NoReply,
+};
 
 /// The server's reply, which may be its error, or why there is none.
 pub type Answer = Result<Bytes, NoReply>;
-
-/// Why a command has no reply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NoReply {
-    /// `NotExecuted` or `Unknown`, of this command alone.
-    pub outcome: Outcome,
-    /// What ended it.
-    pub cause: Cause,
-    /// The cause in words, and its details.
-    pub text: Box<str>,
-}
-
-impl NoReply {
-    /// A command that did not run.
-    pub fn not_executed(cause: Cause, detail: impl fmt::Display) -> Self {
-        Self { outcome: Outcome::NotExecuted, cause, text: format!("{cause}: {detail}").into() }
-    }
-
-    /// Whether the same command may succeed later.
-    pub fn may_pass(&self) -> bool {
-        !self.cause.is_final() || self.cause == Cause::Closed
-    }
-
-    fn of(error: &CallError) -> Self {
-        let outcome = if error.unknown { Outcome::Unknown } else { Outcome::NotExecuted };
-        Self { outcome, cause: error.last.cause, text: error.to_string().into() }
-    }
-}
 
 fn typed<T>(result: Result<T, Box<CallError>>) -> Result<T, NoReply> {
     result.map_err(|error| NoReply::of(&error))

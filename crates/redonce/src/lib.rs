@@ -51,6 +51,7 @@ mod route;
 mod scripts;
 mod slot;
 mod stock;
+mod tracking;
 mod value;
 mod waiters;
 

@@ -100,6 +100,7 @@ impl Pool {
     pub(crate) fn close(&self) {
         self.closed.store(true, SeqCst);
         self.env.closing.cancel();
+        self.router.nodes().iter().for_each(|node| node.lookout.close());
     }
 
     /// Lets running calls end, then closes the connections. Says whether all of that was done by `end`.

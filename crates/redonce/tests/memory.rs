@@ -108,3 +108,40 @@ fn a_call_makes_few_allocations() {
         assert!(per_call <= most, "{line:?} makes {per_call}");
     }
 }
+
+#[test]
+#[cfg(feature = "cache")]
+fn near_copies_stay_within_local_bytes_when_ten_times_as_many_are_read() {
+    const LIMIT: usize = 1 << 20;
+    for size in [10, 1000, 50_000] {
+        let (server, runtime) = (Server::start(), runtime());
+        let near = |cache: redonce::CacheOptions| cache.near(true).local_bytes(LIMIT);
+        let config = Config::builder(server.url()).command_timeout(Duration::from_secs(30));
+        let [writer, reader] = [config.clone(), config.cache("rows", near)]
+            .map(|config| Client::new(config.build().unwrap()).unwrap().cache("rows").unwrap());
+        let keys: Vec<_> = (0..10 * LIMIT / (size + 300)).map(|key| key.to_string()).collect();
+        let read = async |cache: &redonce::Cache<String>, keys: &[String]| {
+            let row = move |key| (key, "x".repeat(size));
+            let rows = move |keys: Vec<_>| async move {
+                Ok::<_, &str>(keys.into_iter().map(row).collect())
+            };
+            for keys in keys.chunks(100_000 / (size + 500)) {
+                cache.get_many(keys, rows).await.unwrap();
+            }
+        };
+        runtime.block_on(async {
+            read(&writer, &keys).await;
+            read(&reader, &keys[..1]).await;
+        });
+
+        let grown = measure(&runtime, read(&reader, &keys)).bytes_current as usize;
+
+        println!("{grown} bytes for {} values of {size}", keys.len());
+        // The rest is the buffers of its connection.
+        assert!(
+            (LIMIT / 2..LIMIT + 400_000).contains(&grown),
+            "{grown} bytes for values of {size}"
+        );
+        assert_eq!(reader.stats().loads, 0);
+    }
+}

@@ -9,12 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::{BoxFuture, FutureExt, try_join_all};
-use redis::AsyncCommands;
+use futures_util::future::{BoxFuture, FutureExt, TryFutureExt, join_all, try_join_all};
+use redis::{AsyncCommands, AsyncConnectionConfig, ConnectionAddr};
 use redonce::Client;
 
 use super::{Stage, report::Row};
-use crate::output::{millis, percentile, time};
+use crate::{
+    output::{millis, percentile, time},
+    proxy,
+};
 
 /// Each has a client and a memory of its own, as a process would.
 const PROCESSES: usize = 4;
@@ -26,6 +29,8 @@ enum Design {
     CacheAside,
     Moka,
     Redonce,
+    /// Cache-aside in a plain client, with a proxy beside each process.
+    Proxied,
 }
 
 #[derive(Clone, Default)]
@@ -44,6 +49,7 @@ pub(super) async fn run(stage: &Stage) -> anyhow::Result<Vec<Row>> {
         (Design::CacheAside, "cache-aside"),
         (Design::Moka, "moka per process"),
         (Design::Redonce, "redonce"),
+        (Design::Proxied, "cache-aside + proxy"),
     ];
     try_join_all(designs.map(|(design, name)| stampede(stage, design, name))).await
 }
@@ -68,7 +74,21 @@ async fn stampede(stage: &Stage, design: Design, name: &'static str) -> anyhow::
     }
 
     let mut reads: Vec<BoxFuture<'_, anyhow::Result<String>>> = Vec::new();
+    let mut proxies = Vec::new();
     for _ in 0..PROCESSES {
+        if design == Design::Proxied {
+            let config = stage.config_via(&relay).command_timeout(Duration::from_secs(2));
+            let (port, stop) = proxy::start_caching(config.build()?, &key).await?;
+            let info = stage.info.clone().set_addr(ConnectionAddr::Tcp("127.0.0.1".into(), port));
+            let patient = AsyncConnectionConfig::new().set_response_timeout(None);
+            for _ in 0..CALLERS {
+                let plain = redis::Client::open(info.clone())?;
+                let plain = plain.get_multiplexed_async_connection_with_config(&patient).await?;
+                reads.push(cache_aside(plain, &key, database.clone()).err_into().boxed());
+            }
+            proxies.push(stop);
+            continue;
+        }
         let client = process(Duration::from_secs(60))?;
         client.warm_up().await?;
         let (ours, local) = (client.cache::<String>("products")?, moka::future::Cache::new(10));
@@ -78,7 +98,7 @@ async fn stampede(stage: &Stage, design: Design, name: &'static str) -> anyhow::
             let aside = cache_aside(client.clone(), key, database.clone());
             let load = move || database.query().map(|row| Ok::<_, Infallible>(Some(row)));
             reads.push(match design {
-                Design::CacheAside => async { Ok(aside.await?) }.boxed(),
+                Design::CacheAside | Design::Proxied => async { Ok(aside.await?) }.boxed(),
                 Design::Moka => {
                     async move { Ok(local.try_get_with_by_ref(key, aside).await?) }.boxed()
                 }
@@ -96,6 +116,7 @@ async fn stampede(stage: &Stage, design: Design, name: &'static str) -> anyhow::
             .await?;
     // A refresh in the background counts too.
     tokio::time::sleep(2 * QUERY_TIME).await;
+    join_all(proxies).await;
     for client in clients {
         client.shutdown(Duration::from_secs(1)).await;
     }
@@ -111,7 +132,7 @@ async fn stampede(stage: &Stage, design: Design, name: &'static str) -> anyhow::
 }
 
 async fn cache_aside(
-    mut client: Client,
+    mut client: impl AsyncCommands,
     key: &str,
     database: Database,
 ) -> redis::RedisResult<String> {

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use redonce::{
     Cause, Outcome,
-    internal::{Answer, Denial, Gateway, Login, NoReply},
+    internal::{
+        Answer, Denial, Gateway, Login, NoReply,
+        cached::{Caller, Writes},
+    },
 };
 use redonce_core::{
     command::{Class, Command, Flags},
@@ -29,6 +32,7 @@ struct Admission {
     /// The listener's pool of that login's client.
     gateway: Gateway,
     access: Arc<Access>,
+    cache: Option<Arc<Caller>>,
 }
 
 pub(super) struct Backend {
@@ -55,6 +59,16 @@ impl Backend {
         self.admission.as_deref().ok_or_else(|| frame::refusal("the client is not logged in"))
     }
 
+    /// The client's part in `[[proxy.cached]]`, if the proxy has any.
+    pub(super) fn cache(&self) -> Option<&Arc<Caller>> {
+        self.admission.as_ref()?.cache.as_ref()
+    }
+
+    /// Call it before `commands` are sent, and drop it when they are answered.
+    fn writes<'a>(&self, commands: &[Command<'a>], singly: bool) -> Option<Writes<'a>> {
+        self.cache().map(|cache| Writes::begin(cache, commands, singly))
+    }
+
     /// Whether plain commands can go straight to the [`gateway`](Self::gateway).
     pub(super) fn is_direct(&self, state: &ClientState) -> bool {
         self.feeds.tracking.is_none() && !state.is_watching()
@@ -79,7 +93,11 @@ impl Backend {
         let Listening { proxy, listener } = &*self.listening;
         let access = proxy.upstream.log_in(login, afresh).await?;
         let client = access.client.pool(&listener.pool).map_err(frame::refusal)?;
-        Ok(Admission { gateway: Gateway::new(client), access })
+        // The connection keeps its leases through an `AUTH` or `HELLO` that changes nothing.
+        let same = self.admission.as_ref().filter(|before| Arc::ptr_eq(&before.access, &access));
+        let new = || access.tenant.as_ref().map(|tenant| tenant.caller(&client));
+        let cache = same.map_or_else(new, |before| before.cache.clone());
+        Ok(Admission { gateway: Gateway::new(client), access, cache })
     }
 
     /// Takes the client's feeds along to `admission`. Nothing changes if that fails.
@@ -97,11 +115,14 @@ impl Backend {
         let admission = self.judge(&change.login, change.afresh).await?;
         let mut reply = OK;
         if change.greets {
-            reply = frame::with_fields(admission.gateway.hello().await?, |name| match name {
-                b"id" => Some(frame::integer(self.peer.id)),
-                b"mode" => Some(frame::bulk(b"standalone")),
-                _ => None,
-            });
+            reply =
+                frame::with_fields(admission.access.greeting(&admission.gateway).await?, |name| {
+                    match name {
+                        b"id" => Some(frame::integer(self.peer.id)),
+                        b"mode" => Some(frame::bulk(b"standalone")),
+                        _ => None,
+                    }
+                });
         }
         self.adopt(admission, state).await.map(|()| reply)
     }
@@ -132,8 +153,8 @@ impl Backend {
                 }
                 Err(denial) => state.not_logged_in(change, denial),
             },
-            Step::Admit | Step::Call | Step::Block => {
-                debug_assert!(matches!(step, Step::Call), "the handler takes the other two");
+            Step::Admit | Step::Call | Step::Block | Step::Lease => {
+                debug_assert!(matches!(step, Step::Call), "the handler takes the others");
                 let answer = self.call(std::slice::from_ref(command), state).await?.remove(0);
                 return Ok(Report { wrote: may_have_written(command, &answer), ..answer.into() });
             }
@@ -173,6 +194,22 @@ impl Backend {
 
     /// Runs as many of the plain `commands` as go the same way, and gives their answers.
     pub(super) async fn call(
+        &mut self,
+        commands: &[Command<'_>],
+        state: &ClientState,
+    ) -> Result<Vec<Answer>, NoReply> {
+        let Some(writes) = self.writes(commands, true) else {
+            return self.send(commands, state).await;
+        };
+        let mut answers = match writes.void_leases().await {
+            Ok(()) => self.send(commands, state).await?,
+            Err(failure) => vec![Err(failure); commands.len()],
+        };
+        writes.end(&mut answers);
+        Ok(answers)
+    }
+
+    async fn send(
         &mut self,
         commands: &[Command<'_>],
         state: &ClientState,
@@ -221,7 +258,8 @@ impl Backend {
             return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
         }
         let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
-        let answer = gateway.idempotent(id).on_primary().command(&command).await;
+        let (gateway, commands) = (gateway.idempotent(id).on_primary(), [command.clone()]);
+        let answer = as_one(self.writes(&commands, false), gateway.command(&command)).await;
         self.feeds.catch_up().await;
         Ok(Report { wrote: may_have_written(&command, &answer), ..answer.into() })
     }
@@ -232,7 +270,7 @@ impl Backend {
         command: &Command<'_>,
         login: &Login,
     ) -> Result<Option<Bytes>, NoReply> {
-        let Admission { gateway, access } = self.admission()?;
+        let Admission { gateway, access, .. } = self.admission()?;
         let words = if command.spec().has(Flags::CONTAINER) { 2 } else { 1 };
         let name = command.args().get(..words).filter(|_| command.arity_holds());
         let name = name.map(|name| name.join(&b' ').to_ascii_lowercase());
@@ -283,7 +321,9 @@ impl Backend {
         let all: Vec<_> = transaction.commands().collect();
         let body: Vec<_> =
             all.iter().filter(|command| !kinds::is_answered_here(command)).cloned().collect();
-        let mut answer = self.commit(&body, transaction.watched.as_deref(), state.login()).await;
+        let writes = self.writes(&body, false);
+        let commit = self.commit(&body, transaction.watched.as_deref(), state.login());
+        let mut answer = as_one(writes, commit).await;
         self.unwatch().await;
         let ran = answer.as_ref().ok().and_then(resp::elements);
         let doubt = answer.as_ref().is_err_and(|failure| failure.outcome == Outcome::Unknown);
@@ -367,6 +407,15 @@ impl Backend {
         self.peer.activity.lock().last_command = command.spec().name;
         self.listening.proxy.roster.answer(&self.peer, args, state.login().resp3)
     }
+}
+
+/// Runs `work`, whose `writes` have one answer together.
+async fn as_one(writes: Option<Writes<'_>>, work: impl Future<Output = Answer>) -> Answer {
+    let Some(writes) = writes else { return work.await };
+    writes.void_leases().await?;
+    let answer = work.await;
+    writes.end(&mut []);
+    answer
 }
 
 /// A watch holds on one node only, so its transaction must stay in the slot of the watched keys.

@@ -14,6 +14,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use redonce_core::{command::Command, resp};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
@@ -228,6 +229,33 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 true => Poll::Ready(Err(Ending::Drop)),
                 false => Poll::Pending,
             }
+        })
+        .await
+    }
+
+    /// Awaits `wait`, which may be cut short. It is, if the client closes, sends a command that
+    /// `ends` it, or sends more than can be looked at; or if the proxy stops.
+    pub(super) async fn unless(
+        &mut self,
+        mut wait: Pin<&mut impl Future<Output = ()>>,
+        ends: impl Fn(&Command<'_>) -> bool,
+    ) -> Result<(), Ending> {
+        let (mut seen, mut looked_at) = (0, 0);
+        poll_fn(|cx| {
+            while self.exchange(cx, self.input.len() < READ_AHEAD).map_err(|_| Ending::Drop)? {}
+            let mut is_over = self.ended
+                || self.input.len() >= READ_AHEAD
+                || self.member.roster.stopping.load(SeqCst);
+            if std::mem::replace(&mut looked_at, self.input.len()) < self.input.len() {
+                for request in resp::Frames(Bytes::copy_from_slice(&self.input[seen..])) {
+                    seen += request.len();
+                    let mut words = resp::words(&request).peekable();
+                    is_over |= words.peek().is_some() && ends(&Command::new(words));
+                }
+                // An inline command is not worth parsing twice.
+                is_over |= self.input.get(seen).is_some_and(|&byte| byte != b'*');
+            }
+            if is_over { Poll::Ready(Ok(())) } else { wait.as_mut().poll(cx).map(Ok) }
         })
         .await
     }

@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::{
     Listening, admin,
     backend::Backend,
+    cached,
     connection::{Connection, Ending},
     frame,
     report::{Notice, Report, may_have_written},
@@ -159,9 +160,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             done += match self.plain(rest) {
                 0 => {
                     changed = true;
-                    usize::from(self.step(&rest[0], &requests[done], &mut denial).await?)
+                    self.step(rest, &requests[done], &mut denial).await?
                 }
-                count => self.call(&rest[..count]).await?,
+                count => self.call(rest.split_at(count)).await?,
             };
             poll_fn(|cx| Poll::Ready(self.pass_notices(cx))).await?;
         }
@@ -189,10 +190,24 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         }
     }
 
-    /// Runs some of the plain `commands`, and says how many.
-    async fn call(&mut self, commands: &[Command<'_>]) -> Result<usize, Ending> {
+    /// Runs some of the plain `commands`, which have others `behind` them, and says how many.
+    async fn call(
+        &mut self,
+        (commands, behind): (&[Command<'_>], &[Command<'_>]),
+    ) -> Result<usize, Ending> {
         let Self { connection, state, backend, .. } = self;
         let answers = match (backend.gateway(), commands) {
+            // A client that watches or tracks keys must read them from the server itself.
+            _ if let Some(cache) = backend.cache().filter(|_| backend.is_direct(state)) => {
+                match cached::near_hits(cache, commands) {
+                    hits if hits.is_empty() => {
+                        let cache = &cache.clone();
+                        let turn = cached::Turn { connection, backend, state, cache };
+                        Box::pin(turn.run(commands, behind)).await?
+                    }
+                    hits => hits,
+                }
+            }
             (Ok(gateway), [only]) if backend.is_direct(state) => {
                 let answer = connection.during(pin!(gateway.command(only))).await?;
                 self.window.adjust(commands, std::slice::from_ref(&answer));
@@ -208,6 +223,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                 answers.unwrap_or_else(|failure| vec![Err(failure)])
             }
         };
+        self.deliver(commands, answers)
+    }
+
+    /// Passes on the answers to the first of `commands`, and says how many.
+    fn deliver(&mut self, commands: &[Command<'_>], answers: Vec<Answer>) -> Result<usize, Ending> {
         self.window.adjust(commands, &answers);
         // All are looked at before any is passed on: in a cluster, a later one may have run.
         self.burst_wrote |= commands
@@ -218,14 +238,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         answers.into_iter().try_for_each(|answer| self.answer(answer)).map(|()| count)
     }
 
-    /// Deals with a command that is not plain. Returns false if it is to be looked at again.
+    /// Deals with the first of `commands`, which is not plain, and says how many it has answered.
     async fn step(
         &mut self,
-        command: &Command<'_>,
+        commands: &[Command<'_>],
         request: &Bytes,
         denial: &mut Option<Denial>,
-    ) -> Result<bool, Ending> {
-        let Self { connection, state, backend, .. } = self;
+    ) -> Result<usize, Ending> {
+        let (Self { connection, state, backend, window, .. }, command) = (&mut *self, &commands[0]);
         let step = state.step(command, request);
         let quits = matches!(step, Step::Quit);
         let Report { notices, answer, wrote } = match step {
@@ -235,8 +255,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                     Some(denial @ Denial::Failed(_)) => Err(denial),
                     _ => connection.during(Box::pin(backend.admit(state)).as_mut()).await?,
                 };
-                let Err(refusal) = verdict else { return Ok(false) };
+                let Err(refusal) = verdict else { return Ok(0) };
                 state.not_admitted(command, request, denial.insert(refusal).clone()).into()
+            }
+            Step::Lease => {
+                let commands =
+                    if state.is_muted() { &commands[..1] } else { window.admit(commands) };
+                let work = cached::lease_commands(backend.cache(), commands, state.login().resp3);
+                let answers = connection.during(Box::pin(work).as_mut()).await?;
+                let count = self.deliver(commands, answers)?;
+                self.state.done();
+                return Ok(count);
             }
             Step::Block => Box::pin(self.block(command)).await?,
             step => {
@@ -254,7 +283,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         self.state.done();
         // A client that has killed itself gets its reply first.
         let killed = self.connection.member.peer.killed.load(SeqCst);
-        if quits || killed { Err(Ending::Close) } else { Ok(true) }
+        if quits || killed { Err(Ending::Close) } else { Ok(1) }
     }
 
     /// Runs a blocking command, once the replies before it are sent.

@@ -7,7 +7,7 @@ pub(super) fn is_plain(command: &Command<'_>, cluster: bool) -> bool {
     let spec = command.spec();
     let special = match spec.class {
         Class::State => true,
-        Class::Write => is_once(command),
+        Class::Write => is_ours(command),
         Class::Script => false,
         Class::Read if !spec.has(Flags::NO_LUA) => false,
         Class::Read | Class::Bare => {
@@ -28,6 +28,17 @@ pub(super) fn is_doubtful(command: &Command<'_>) -> bool {
 
 pub(super) fn is_once(command: &Command<'_>) -> bool {
     command.spec().has(Flags::UNLISTED) && command.args()[0].eq_ignore_ascii_case(b"redonce.once")
+}
+
+pub(super) fn is_about_leases(command: &Command<'_>) -> bool {
+    let names = ["redonce.lease", "redonce.fill", "redonce.renew", "redonce.release"];
+    command.spec().has(Flags::UNLISTED)
+        && names.iter().any(|name| command.args()[0].eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// Whether it is one of the proxy's own commands, which no server has.
+pub(super) fn is_ours(command: &Command<'_>) -> bool {
+    is_once(command) || is_about_leases(command)
 }
 
 fn is_client(command: &Command<'_>, subcommands: &[&str]) -> bool {

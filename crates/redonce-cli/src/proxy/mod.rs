@@ -6,6 +6,7 @@
 
 mod admin;
 mod backend;
+mod cached;
 mod connection;
 mod feeds;
 mod frame;
@@ -22,11 +23,14 @@ mod upstream;
 mod watch;
 mod window;
 
-use std::{os::unix::fs::FileTypeExt, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr, os::unix::fs::FileTypeExt, path::PathBuf, process::ExitCode, sync::Arc,
+    time::Duration,
+};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use handler::Handler;
-use redonce::Client;
+use redonce::{Client, Config};
 use roster::Roster;
 use settings::{Bind, Listener, OnFailure, Settings};
 use tokio::{
@@ -85,6 +89,34 @@ struct Proxy {
     tasks: TaskTracker,
 }
 
+impl Proxy {
+    fn new(config: Config, settings: Settings) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            upstream: Upstream::new(Client::new(config)?, &settings),
+            clients: Arc::new(Semaphore::new(settings.max_clients)),
+            roster: Roster::new(settings.max_buffered_bytes),
+            draining: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            settings,
+        }))
+    }
+}
+
+/// Starts a proxy in this process, for the drill, with the keys under `prefix` cached. Gives its
+/// port on loopback, and a future that stops it.
+pub(crate) async fn start_caching(
+    config: Config,
+    prefix: &str,
+) -> anyhow::Result<(u16, impl Future<Output = bool> + use<>)> {
+    let prefix = toml::Value::from(prefix);
+    let file =
+        format!("[proxy]\nlisteners = [{{ listen = '0' }}]\ncached = [{{ prefix = {prefix} }}]");
+    let settings = Settings::from_toml(&file, &config).map_err(|it| anyhow!(it.message))?;
+    let proxy = Proxy::new(config, settings)?;
+    let address = listen(&proxy, proxy.settings.listeners[0].clone().into()).await?;
+    Ok((address.parse::<SocketAddr>()?.port(), async move { drain(&proxy).await }))
+}
+
 /// What the clients of one listener share.
 struct Listening {
     proxy: Arc<Proxy>,
@@ -97,14 +129,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     crate::runtime(settings.threads)?.block_on(async {
         let metrics = admin::start_metrics(settings.admin.is_some())?;
         tracing::info!(settings = config.to_string(), proxy = ?settings, "starting");
-        let proxy = Arc::new(Proxy {
-            upstream: Upstream::new(Client::new(config)?, settings.max_logins),
-            clients: Arc::new(Semaphore::new(settings.max_clients)),
-            roster: Roster::new(settings.max_buffered_bytes),
-            draining: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-            settings,
-        });
+        let proxy = Proxy::new(config, settings)?;
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         for listener in &proxy.settings.listeners {
@@ -148,7 +173,8 @@ async fn drain(Proxy { settings, upstream, roster, draining, tasks, .. }: &Proxy
     drained
 }
 
-async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<()> {
+/// Gives the address that it listens on.
+async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<String> {
     let address = match listener.listen.clone() {
         Bind::Tcp(address) => {
             let address =
@@ -196,7 +222,7 @@ async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<(
         }
     };
     tracing::info!(address, pool = listener.pool, "listening");
-    Ok(())
+    Ok(address)
 }
 
 /// `accept` gives a client's socket, with its address and ours.
@@ -235,9 +261,6 @@ where
 }
 
 /// Checks the `[proxy]` table of a file.
-pub(crate) fn check_settings(
-    text: &str,
-    config: &redonce::Config,
-) -> Result<(), settings::Problem> {
+pub(crate) fn check_settings(text: &str, config: &Config) -> Result<(), settings::Problem> {
     Settings::from_toml(text, config).map(drop)
 }

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
 
 use anyhow::{Context, bail};
-use redonce::Config;
+use redonce::{Config, internal::cached::Rule};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::Args;
@@ -77,10 +77,86 @@ fn default_pool() -> String {
     "default".into()
 }
 
+/// One `[[proxy.cached]]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cached {
+    prefix: String,
+    #[serde(default = "yes")]
+    near: bool,
+    #[serde(default = "millis::<2000>", deserialize_with = "duration")]
+    near_silence: Duration,
+    #[serde(default = "millis::<30_000>", deserialize_with = "duration")]
+    near_age: Duration,
+    #[serde(default = "default_local_bytes")]
+    local_bytes: usize,
+    #[serde(default = "millis::<250>", deserialize_with = "duration")]
+    local_after: Duration,
+    #[serde(default = "millis::<3000>", deserialize_with = "duration")]
+    max_wait: Duration,
+    #[serde(default = "millis::<2000>", deserialize_with = "duration")]
+    lease: Duration,
+    #[serde(default = "millis::<3_600_000>", deserialize_with = "duration")]
+    outage_age: Duration,
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn millis<const COUNT: u64>() -> Duration {
+    Duration::from_millis(COUNT)
+}
+
+fn default_local_bytes() -> usize {
+    64 << 20
+}
+
+impl Cached {
+    /// `before` are those that stand above it.
+    fn problem(&self, before: &[Self]) -> Option<String> {
+        let prefix = self.prefix.escape_debug();
+        if self.prefix.ends_with('*') {
+            return Some(format!("the cached prefix `{prefix}` is no pattern: leave out the `*`"));
+        } else if before.iter().any(|other| other.prefix == self.prefix) {
+            return Some(format!("the cached prefix `{prefix}` stands twice"));
+        }
+        let limits = [
+            ("near_silence", self.near_silence, 100),
+            ("near_age", self.near_age, 1),
+            ("local_after", self.local_after, 1),
+            ("lease", self.lease, 10),
+            ("max_wait", self.max_wait, 0),
+        ];
+        let is_beyond = |(_, time, least): &(_, Duration, u128)| {
+            !(*least..=86_400_000).contains(&time.as_millis())
+        };
+        let (key, _, least) = limits.into_iter().find(is_beyond)?;
+        Some(format!("`{key}` of the cached prefix `{prefix}` must be from {least}ms to 24h"))
+    }
+}
+
+impl From<Cached> for Rule {
+    fn from(it: Cached) -> Self {
+        Self {
+            prefix: it.prefix,
+            near: it.near,
+            near_silence: it.near_silence,
+            near_age: it.near_age,
+            local_bytes: it.local_bytes,
+            local_after: it.local_after,
+            max_wait: it.max_wait,
+            lease: it.lease,
+            outage_age: it.outage_age,
+        }
+    }
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Settings {
     pub(super) listeners: Vec<Listener>,
+    pub(super) cached: Vec<Cached>,
     pub(super) admin: Option<Bind>,
     pub(super) threads: usize,
     pub(super) max_clients: usize,
@@ -95,6 +171,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             listeners: Vec::new(),
+            cached: Vec::new(),
             admin: None,
             threads: 1,
             max_clients: 10_000,
@@ -135,6 +212,10 @@ impl Settings {
             proxy.listeners.iter().find(|listener| config.pool(&listener.pool).is_none())
         {
             return problem(format!("a listener names the pool `{pool}`: add [pools.{pool}]"));
+        }
+        let mut rules = proxy.cached.iter().enumerate();
+        if let Some(message) = rules.find_map(|(at, rule)| rule.problem(&proxy.cached[..at])) {
+            return problem(message);
         }
         for (key, value, most) in [
             ("threads", proxy.threads, 1024),

@@ -7,15 +7,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redonce::{
     Cause, Client,
-    internal::{self, Denial, Gateway, Login, NoReply},
+    internal::{
+        self, Answer, Denial, Gateway, Login, NoReply,
+        cached::{Prefixes, Tenant},
+    },
 };
 use tokio::sync::Semaphore;
 
-use super::frame;
+use super::{frame, settings::Settings};
 
 /// The most command names that one login remembers. A server has a few hundred.
 const MAX_KNOWN: usize = 1024;
@@ -32,9 +36,41 @@ pub(super) struct Access {
     verdict: tokio::sync::Mutex<Option<(Instant, Result<(), Denial>)>>,
     /// The commands beyond our table that the server has been seen to take from this login.
     known: Mutex<HashSet<Vec<u8>>>,
+    /// Its part in `[[proxy.cached]]`.
+    pub(super) tenant: Option<Arc<Tenant>>,
+    /// Kept only where the cache answers in outages, for clients that connect during one.
+    standby: Option<Mutex<Standby>>,
+}
+
+#[derive(Default)]
+struct Standby {
+    /// Whether the server accepted the login when it last judged it.
+    accepted: bool,
+    /// When it last could not be asked.
+    failed: Option<Instant>,
+    greeting: Option<Bytes>,
+}
+
+impl Standby {
+    fn is_away(&self) -> bool {
+        self.failed.is_some_and(|at| at.elapsed() < VERDICT_LASTS)
+    }
 }
 
 impl Access {
+    /// The server's reply to `HELLO`, or during an outage its last one.
+    pub(super) async fn greeting(&self, gateway: &Gateway) -> Answer {
+        let Some(standby) = &self.standby else { return gateway.hello().await };
+        let last = standby.lock().greeting.clone();
+        if let Some(last) = last.clone().filter(|_| standby.lock().is_away()) {
+            return Ok(last);
+        }
+        match gateway.hello().await {
+            Err(failure) if failure.may_pass() => last.ok_or(failure),
+            answer => answer.inspect(|reply| standby.lock().greeting = Some(reply.to_vec().into())),
+        }
+    }
+
     pub(super) fn knows(&self, command: &[u8]) -> bool {
         self.known.lock().contains(command)
     }
@@ -53,14 +89,16 @@ pub(super) struct Upstream {
     logins: Mutex<HashMap<Login, Arc<Access>>>,
     max_logins: usize,
     verifying: Semaphore,
+    cached: Option<Arc<Prefixes>>,
 }
 
 impl Upstream {
-    pub(super) fn new(base: Client, max_logins: usize) -> Self {
+    pub(super) fn new(base: Client, settings: &Settings) -> Self {
         Self {
             base,
             logins: Mutex::default(),
-            max_logins,
+            max_logins: settings.max_logins,
+            cached: Prefixes::new(settings.cached.iter().cloned().map(Into::into)),
             verifying: Semaphore::new(MAX_VERIFYING),
         }
     }
@@ -76,15 +114,24 @@ impl Upstream {
             Some(access) => access,
             None => {
                 let client = internal::log_in(&self.base, login).map_err(frame::refusal)?;
-                let access =
-                    Arc::new(Access { client, verdict: None.into(), known: Mutex::default() });
+                let cached = self.cached.as_ref();
+                let access = Arc::new(Access {
+                    client,
+                    verdict: None.into(),
+                    known: Mutex::default(),
+                    tenant: cached.map(Prefixes::tenant),
+                    standby: cached.filter(|it| it.answer_in_outages()).map(|_| Mutex::default()),
+                });
                 // A password that has not been verified takes no place from those that have.
                 if afresh { access } else { self.keep(login, access)? }
             }
         };
         if afresh {
-            self.verify(&access.client).await?;
-            *access.verdict.lock().await = Some((Instant::now(), Ok(())));
+            let result = self.verify(&access, None).await;
+            if !matches!(result, Err(Denial::Failed(_))) {
+                *access.verdict.lock().await = Some((Instant::now(), result.clone()));
+            }
+            result?;
             return Ok(self.keep(login, access)?);
         }
 
@@ -96,9 +143,7 @@ impl Upstream {
         };
         if !verdict.as_ref().is_some_and(stands) {
             let was_accepted = matches!(*verdict, Some((_, Ok(()))));
-            let retries =
-                if was_accepted { 0 } else { access.client.config().default_pool().max_retries };
-            let result = match self.verify(&access.client.with_max_retries(retries)).await {
+            let result = match self.verify(&access, was_accepted.then_some(0)).await {
                 // While it can't be asked, its last word stands.
                 Err(Denial::Failed(_)) if was_accepted => Ok(()),
                 result => result,
@@ -110,9 +155,26 @@ impl Upstream {
         result.map(|()| access)
     }
 
-    async fn verify(&self, client: &Client) -> Result<(), Denial> {
+    /// Asks the server. Where the cache answers in outages, its last yes stands during one.
+    async fn verify(&self, access: &Access, retries: Option<u32>) -> Result<(), Denial> {
         let _turn = self.verifying.acquire().await;
-        internal::verify(client).await
+        let standby =
+            |look: fn(&Standby) -> bool| access.standby.as_ref().is_some_and(|it| look(&it.lock()));
+        // Or a crowd that connects again would wait for a silent server, each in its turn.
+        if standby(|it| it.accepted && it.is_away()) {
+            return Ok(());
+        }
+        let result = match retries.or(standby(|it| it.accepted).then_some(0)) {
+            Some(retries) => internal::verify(&access.client.with_max_retries(retries)).await,
+            None => internal::verify(&access.client).await,
+        };
+        let Some(mut standby) = access.standby.as_ref().map(Mutex::lock) else { return result };
+        if matches!(&result, Err(Denial::Failed(failure)) if failure.may_pass()) {
+            standby.failed = Some(Instant::now());
+            return if standby.accepted { Ok(()) } else { result };
+        }
+        (standby.accepted, standby.failed) = (result.is_ok(), None);
+        result
     }
 
     fn keep(&self, login: &Login, access: Arc<Access>) -> Result<Arc<Access>, NoReply> {

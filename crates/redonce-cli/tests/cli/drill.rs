@@ -42,7 +42,9 @@ fn the_drill_shows_duplicates_with_retries_unknowns_without_and_neither_with_red
         "{json:#}"
     );
     assert!(queue("redis-rs")[1] > 0 && queue("redis-rs + retry")[1] > 0, "{json:#}");
-    assert_eq!(count("hot key expires", "redonce", "loads"), 1);
+    for client in ["redonce", "cache-aside + proxy"] {
+        assert_eq!(count("hot key expires", client, "loads"), 1, "{client}");
+    }
     assert!(
         count("hot key expires", "moka per process", "loads") > 1
             && count("hot key expires", "cache-aside", "loads") > 4

@@ -1,7 +1,7 @@
 //! Work that goes on after its caller has an answer. Each kind is bounded.
 
 use super::{
-    Core,
+    Core, OWNER,
     entry::{Entry, unix_ms},
     flight::{Flight, Flights, Need},
     load::Loader,
@@ -48,15 +48,13 @@ impl Core {
         let Ok(place) = self.state.rechecks.clone().try_acquire_owned() else { return };
         let (core, key) = (self.clone(), key.to_owned());
         tokio::spawn(async move {
-            let local = &core.state.local;
-            let mark = local.mark(&key);
+            let state = &core.state;
+            let mark = state.copies.mark(key.as_bytes());
             match core.look(&core.client, &key).await.map(|look| look.entry.and_then(Entry::parse))
             {
-                Ok(Some(entry)) if unix_ms() < entry.fresh_until => {
-                    local.keep(&key, mark, &entry, unix_ms())
-                }
+                Ok(Some(entry)) if unix_ms() < entry.fresh_until => state.keep(&key, mark, &entry),
                 // The next read then waits for Redis, and starts the load that is due.
-                Ok(_) => local.drop_copy(&key, mark),
+                Ok(_) => state.copies.discard(OWNER, key.as_bytes(), mark),
                 Err(_) => {}
             }
             drop(place);

@@ -32,11 +32,14 @@ macro_rules! counts {
 
 counts! {
     hits: "Reads that found a fresh value in Redis.",
+    near_hits: "Reads that a near copy answered, with no round trip.",
+    invalidations: "Times that the server's word ended a near copy.",
     stale: "Reads that found a stale value in Redis.",
     local: "Reads that a local copy answered.",
     misses: "Reads that needed a load.",
     undecodable: "Misses on an entry that did not decode.",
     shared_waits: "Misses that waited for another caller's load, in any process.",
+    wait_timeouts: "Misses whose wait ended at its limit.",
     loads: "Calls of a loader.",
     load_errors: "Loads that failed or timed out.",
 }

@@ -31,7 +31,6 @@ pub(super) fn identity(raw: &Bytes) -> Bytes {
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) raw: Bytes,
-    pub(super) stamp: u64,
     pub(super) fresh_until: u64,
     pub(super) stale_until: u64,
     pub(super) load_ms: u32,
@@ -53,16 +52,16 @@ impl Entry {
         [stamp, fresh_until, stale_until].into_iter().for_each(|number| raw.put_u64(number));
         raw.put_u32(load_ms);
         raw.extend_from_slice(value.unwrap_or_default());
-        Self { raw: raw.into(), stamp, fresh_until, stale_until, load_ms }
+        Self { raw: raw.into(), fresh_until, stale_until, load_ms }
     }
 
     pub(super) fn parse(raw: Bytes) -> Option<Self> {
         let [VERSION, 0 | 1, numbers @ ..] = raw.get(..HEADER)? else { return None };
         let mut numbers = numbers;
-        let (stamp, fresh_until, stale_until) =
+        let (_stamp, fresh_until, stale_until) =
             (numbers.get_u64(), numbers.get_u64(), numbers.get_u64());
         let load_ms = numbers.get_u32();
-        Some(Self { raw, stamp, fresh_until, stale_until, load_ms })
+        Some(Self { raw, fresh_until, stale_until, load_ms })
     }
 
     pub(super) fn value(&self) -> Option<&[u8]> {
@@ -85,13 +84,7 @@ mod tests {
     #[test]
     fn the_chance_of_an_early_refresh_falls_by_e_for_each_load_time_left() {
         fastrand::seed(1);
-        let entry = Entry {
-            raw: Bytes::new(),
-            stamp: 0,
-            fresh_until: 10_000,
-            stale_until: 0,
-            load_ms: 100,
-        };
+        let entry = Entry { raw: Bytes::new(), fresh_until: 10_000, stale_until: 0, load_ms: 100 };
         let per_mille = |left: u64, beta| {
             (0..100_000).filter(|_| entry.wants_refresh(10_000 - left, beta)).count() / 100
         };

@@ -17,7 +17,7 @@ pub enum CacheError {
     WaitTimeout,
     /// The loader ran for longer than `load_timeout`.
     LoadTimeout,
-    /// `invalidate` or `set` did not get through. The local copy is gone anyway.
+    /// `invalidate`, `set` or `clear` did not get through. The local copy is gone anyway.
     Redis(RedisError),
     /// The deadline of the handle that opened the cache has passed. A load that has begun goes on.
     Deadline,

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{CacheError, State, entry::Entry, local::Mark};
+use super::{CacheError, State, copies::Mark, entry::Entry};
 
 /// How a flight ended.
 #[derive(Clone)]
@@ -99,8 +99,12 @@ impl Flights {
         (flight, Some(Lead { need, landing, lease, state: state.clone() }))
     }
 
-    /// Keeps later callers from joining the key's flight.
-    pub(super) fn ground(&self, key: &str) {
-        self.0.lock().remove(key);
+    /// Keeps later callers from joining the key's flight, or with no key, any.
+    pub(super) fn ground(&self, key: Option<&str>) {
+        let mut flights = self.0.lock();
+        match key {
+            Some(key) => drop(flights.remove(key)),
+            None => flights.clear(),
+        }
     }
 }

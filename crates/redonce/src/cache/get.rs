@@ -1,15 +1,15 @@
-//! A read: from Redis, else from the local copy, else from a load.
+//! A read: from a near copy, else from Redis, else from the local copy, else from a load.
 
 use std::time::{Duration, Instant};
 
 use redis::RedisResult;
 
 use super::{
-    Cache, CacheError, Cached, Source,
+    Cache, CacheError, Cached, OWNER, Source,
+    copies::{Copy, Mark},
     entry::{self, Entry, unix_ms},
     flight::{Flights, Need},
     load::Loader,
-    local::Mark,
     remote::Look,
 };
 use crate::{clock, error::Cause};
@@ -23,11 +23,29 @@ pub(super) enum Finding<T> {
 }
 
 impl<T: 'static> Cache<T> {
+    /// The answer of a near copy that is fresh.
+    #[inline]
+    pub(super) fn find_near(&self, key: &str, now: Instant) -> Option<Finding<T>> {
+        let state = &*self.core.state;
+        let kept = |copy: &Copy| Some((Entry::parse(copy.bytes.clone())?, copy.read));
+        let (entry, read) = state.copies.with_near((OWNER, key.as_bytes()), (now, None), kept)?;
+        let now = Some(unix_ms()).filter(|&now| now < entry.fresh_until)?;
+        let answer = Cached { value: self.decode(&entry).ok()?, source: Source::Near };
+        state.counts.near_hits.add(1);
+        if !entry.wants_refresh(now, state.settings.early_refresh) {
+            return Some(Finding::Answer(answer));
+        }
+        let (mark, seen) = (state.copies.mark(key.as_bytes()), entry::identity(&entry.raw));
+        Some(Finding::Ageing(
+            answer,
+            Need { key: key.into(), mark, seen, looked: Some((read, None)) },
+        ))
+    }
+
     /// Reads one key. With a local copy at hand, Redis gets only `local_after` to answer.
     pub(super) async fn find(&self, key: &str, looked: Instant) -> Finding<T> {
-        let (core, local) = (&self.core, &self.core.state.local);
-        let mark = local.mark(key);
-        let hurried = local.may_have(key, mark);
+        let (core, copies) = (&self.core, &self.core.state.copies);
+        let (mark, hurried) = (copies.mark(key.as_bytes()), copies.may_have(key.as_bytes()));
         let look = core.look(if hurried { &core.hurried } else { &core.patient }, key).await;
         match self.judge(key, mark, looked, look) {
             // The copy that we hurried for was not there after all.
@@ -39,32 +57,35 @@ impl<T: 'static> Cache<T> {
     }
 
     async fn find_patiently(&self, key: &str, looked: Instant) -> Finding<T> {
-        let mark = self.core.state.local.mark(key);
+        let mark = self.core.state.copies.mark(key.as_bytes());
         self.judge(key, mark, looked, self.core.look(&self.core.patient, key).await)
     }
 
     /// Reads several keys together.
     pub(super) async fn find_all(&self, keys: &[&str]) -> Vec<Finding<T>> {
-        let (core, local, looked, now) =
-            (&self.core, &self.core.state.local, clock::now(), unix_ms());
-        let marks: Vec<_> = keys.iter().map(|key| local.mark(key)).collect();
-        let hurried = keys.iter().all(|key| local.get(key, now).is_some());
-        let looks = core.look_all(if hurried { &core.hurried } else { &core.patient }, keys).await;
-        keys.iter()
-            .zip(marks)
-            .zip(looks)
-            .map(|((key, mark), look)| self.judge(key, mark, looked, look))
-            .collect()
+        let (core, state, looked, now) = (&self.core, &self.core.state, clock::now(), unix_ms());
+        let mut findings: Vec<_> = keys.iter().map(|key| self.find_near(key, looked)).collect();
+        let far: Vec<_> = (0..keys.len()).filter(|&at| findings[at].is_none()).collect();
+        if !far.is_empty() {
+            let keys: Vec<_> = far.iter().map(|&at| keys[at]).collect();
+            let marks: Vec<_> = keys.iter().map(|key| state.copies.mark(key.as_bytes())).collect();
+            let hurried = keys.iter().all(|key| state.copy(key, now).is_some());
+            let client = if hurried { &core.hurried } else { &core.patient };
+            for (at, look) in core.look_all(client, &keys, false).await.into_iter().enumerate() {
+                findings[far[at]] = Some(self.judge(keys[at], marks[at], looked, look));
+            }
+        }
+        findings.into_iter().flatten().collect()
     }
 
     /// Decides between Redis's entry, the local copy and a load, and keeps the copy in step.
     fn judge(&self, key: &str, mark: Mark, looked: Instant, look: RedisResult<Look>) -> Finding<T> {
         let (state, now) = (&*self.core.state, unix_ms());
         let need = |seen, looked| Need { key: key.into(), mark, seen, looked };
-        let Look { entry: raw, lease } = match look {
+        let Look { entry: raw, lease, tracked } = match look {
             Ok(look) => look,
             Err(error) => {
-                let copy = state.local.get(key, now).and_then(|copy| self.decode(&copy).ok());
+                let copy = state.copy(key, now).and_then(|copy| self.decode(&copy).ok());
                 let Some(value) = copy else {
                     return Finding::Miss(need(Default::default(), None));
                 };
@@ -82,14 +103,16 @@ impl<T: 'static> Cache<T> {
             entry.filter(|_| !expired).and_then(|entry| Some((self.decode(&entry).ok()?, entry)));
         let Some((value, entry)) = usable else {
             state.counts.undecodable.add((raw.is_some() && !expired).into());
-            state.local.drop_copy(key, mark);
+            state.copies.discard(OWNER, key.as_bytes(), mark);
             return Finding::Miss(need(
                 raw.as_ref().map(entry::identity).unwrap_or_default(),
                 Some((looked, lease)),
             ));
         };
 
-        state.local.keep(key, mark, &entry, now);
+        // During a refresh it is not near, since who joins that flight must have seen its lease.
+        let tracked = tracked.as_ref().filter(|_| lease.is_none());
+        state.copies.keep((OWNER, key.as_bytes()), (mark, looked), &entry.raw, tracked);
         let fresh = now < entry.fresh_until;
         if fresh { &state.counts.hits } else { &state.counts.stale }.add(1);
         let answer = Cached { value, source: if fresh { Source::Fresh } else { Source::Stale } };
@@ -131,6 +154,9 @@ impl<T: 'static> Cache<T> {
         self.core.state.counts.misses.add(missing.len() as u64);
         let deadline = clock::after(began, self.core.deadline.unwrap_or(Duration::MAX));
         clock::until(deadline, self.fill(&mut answers, missing, &loader, began)).await;
+
+        let timed_out = |it: &&Result<_, _>| matches!(it, Err(CacheError::WaitTimeout));
+        self.core.state.counts.wait_timeouts.add(answers.iter().filter(timed_out).count() as u64);
 
         if let Some(patience) = self.core.state.settings.soft_timeout {
             let end = deadline.min(began + patience);

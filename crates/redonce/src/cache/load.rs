@@ -13,20 +13,17 @@ use super::{
     CacheError, Core,
     entry::{self, Entry, unix_ms},
     flight::Lead,
+    lease::{self, Verdict, Vigil},
     outlive::outlive,
-    remote::{Change, Verdict},
+    remote::Change,
 };
 use crate::clock;
-
-/// A waiter asks again after this share of its wait so far, within these bounds. So it learns of a
-/// value soon for the time that it took, and asks ever less often.
-const POLL_SHARE: u32 = 12;
-const POLL_LEAST: Duration = Duration::from_millis(5);
-const POLL_MOST: Duration = Duration::from_millis(100);
 
 const AFTER_FAILURE: Backoff = Backoff::exponential(Duration::from_millis(250))
     .cap(Duration::from_secs(5))
     .jitter(Jitter::Equal);
+/// A failure this long after the last one's backoff is the first in a row.
+const FAILURES_COUNT_FOR: Duration = Duration::from_secs(60);
 const MAX_ERROR_TEXT: usize = 500;
 
 /// Loads keys, and gives each one's encoded value, in their order.
@@ -104,19 +101,20 @@ impl Core {
         refresh: bool,
     ) {
         let (settings, began) = (&self.state.settings, clock::now());
-        let token = crate::own_keys::random_name()
-            .unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        let token = lease::new_token();
         let mut next_claim = began;
         let mut waited = false;
         while !leads.is_empty() {
             // A read can't tell that a lease has expired, so now and then a claim is tried anyway.
             let (now, mut claims) = (clock::now(), Vec::new());
-            if next_claim <= now {
+            let vigil = if next_claim <= now {
                 next_claim = now + settings.lease / 5;
                 claims.append(&mut leads);
+                None
             } else {
-                self.poll(&mut leads, &mut claims).await;
-            }
+                // One whose claim is denied now has to be read again before anyone sleeps.
+                Some(self.poll(&mut leads, &mut claims).await).filter(|_| claims.is_empty())
+            };
             // A key that Redis did not answer for is loaded without a lease, and not asked for again.
             let (mut ours, mut unleased): (Vec<_>, Vec<_>) =
                 claims.into_iter().partition(|lead| lead.need.looked.is_some());
@@ -140,17 +138,21 @@ impl Core {
                 if !std::mem::replace(&mut waited, true) && !refresh {
                     self.state.counts.shared_waits.add(leads.len() as u64);
                 }
-                tokio::time::sleep(((now - began) / POLL_SHARE).clamp(POLL_LEAST, POLL_MOST)).await;
+                if let Some(vigil) = vigil {
+                    vigil.keep(began, end.min(next_claim)).await;
+                }
             }
         }
     }
 
     /// Lands the leads whose value has come, and moves those to `claims` whose lease is free.
-    async fn poll(&self, leads: &mut Vec<Lead>, claims: &mut Vec<Lead>) {
+    async fn poll(&self, leads: &mut Vec<Lead>, claims: &mut Vec<Lead>) -> Vigil<'_> {
         let (keys, asked) =
             (leads.iter().map(|lead| &*lead.need.key).collect::<Vec<_>>(), clock::now());
-        let looks = self.look_all(&self.client, &keys).await;
-        for (mut lead, look) in std::mem::take(leads).into_iter().zip(looks) {
+        let (copies, mut vigil) = (&self.state.copies, Vigil::default());
+        let marks: Vec<_> = keys.iter().map(|key| copies.mark(key.as_bytes())).collect();
+        let looks = self.look_all(&self.client, &keys, true).await;
+        for ((mut lead, look), mark) in std::mem::take(leads).into_iter().zip(looks).zip(marks) {
             let Ok(look) = look else {
                 lead.need.looked = None;
                 claims.push(lead);
@@ -160,8 +162,10 @@ impl Core {
                 Some(raw) => self.adopt(lead, raw, asked),
                 None => Some(lead),
             };
+            rest.as_ref().inspect(|_| vigil.add(copies, mark, look.tracked));
             if look.lease.is_some() { &mut *leads } else { &mut *claims }.extend(rest);
         }
+        vigil
     }
 
     /// Leaves in `ours` the leads that won their lease. Those whose lease is another's go to
@@ -194,7 +198,7 @@ impl Core {
                     ours.push(lead);
                 }
                 Ok(Verdict::Entry(raw)) => waiting.extend(self.adopt(lead, raw, asked)),
-                Ok(Verdict::Denied) => waiting.push(lead),
+                Ok(Verdict::Held(_) | Verdict::Lost) => waiting.push(lead),
                 Ok(Verdict::Failed(text)) => {
                     let error = CacheError::loader(text);
                     let until = asked + *AFTER_FAILURE.range(1).start();
@@ -216,7 +220,7 @@ impl Core {
         let Some(entry) = Entry::parse(raw).filter(|entry| now < entry.stale_until) else {
             return Some(lead);
         };
-        self.state.local.keep(&lead.need.key, lead.need.mark, &entry, now);
+        self.state.keep(&lead.need.key, lead.need.mark, &entry);
         lead.land(Ok(entry), as_of, false);
         None
     }
@@ -257,7 +261,7 @@ impl Core {
         values: Vec<Option<Vec<u8>>>,
         began: Instant,
     ) {
-        let (state, loaded, now) = (&self.state, clock::now(), unix_ms());
+        let (state, loaded) = (&self.state, clock::now());
         let entries: Vec<_> = values
             .iter()
             .map(|value| Entry::new(value.as_deref(), loaded - began, &state.settings))
@@ -273,12 +277,12 @@ impl Core {
         // The leads without a lease come last, so the verdicts run out just where they begin.
         let mut verdicts = verdicts.into_iter();
         for (lead, entry) in leads.into_iter().zip(entries) {
-            state.failed_loads.invalidate(&lead.need.key);
+            state.failed_loads.remove(&lead.need.key);
             let as_of = match verdicts.next() {
                 // Invalidated meanwhile: good only for those who asked before the load began.
-                Some(Ok(Verdict::Denied)) => began,
+                Some(Ok(Verdict::Lost)) => began,
                 verdict => {
-                    state.local.keep(&lead.need.key, lead.need.mark, &entry, now);
+                    state.keep(&lead.need.key, lead.need.mark, &entry);
                     if matches!(verdict, Some(Ok(_))) { loaded } else { clock::now() }
                 }
             };
@@ -293,6 +297,7 @@ impl Core {
         let before = leads
             .iter()
             .filter_map(|lead| state.failed_loads.get(&lead.need.key))
+            .filter(|failed| clock::now() < failed.until + FAILURES_COUNT_FOR)
             .map(|failed| failed.count)
             .max()
             .unwrap_or(0);
@@ -305,7 +310,7 @@ impl Core {
         let failed = FailedLoad { error, until: clock::now() + pause, count: (before + 1).min(16) };
         for lead in leads {
             // A key that was changed meanwhile deserves a new try at once.
-            if state.local.is_unchanged(lead.need.mark) {
+            if state.copies.is_unchanged(lead.need.mark) {
                 state.failed_loads.insert(lead.need.key.clone(), failed.clone());
             }
             lead.land(Err(failed.error.clone()), clock::now(), false);

@@ -2,14 +2,16 @@
 
 mod background;
 mod codec;
+mod copies;
 mod counts;
 mod entry;
 mod error;
 mod flight;
 mod get;
+mod lease;
 mod load;
-mod local;
 mod outlive;
+pub mod plain;
 mod remote;
 
 use std::{
@@ -20,24 +22,26 @@ use std::{
 };
 
 pub use codec::{BoxError, Codec, Json};
+use copies::{Copies, Mark, Nearness, Owner};
 pub use counts::CacheStats;
 use counts::Counts;
-use entry::{Entry, unix_ms};
+use entry::Entry;
 pub use error::CacheError;
 use flight::Flights;
 use get::Finding;
 use load::{FailedLoad, Loader};
-use local::Local;
 use parking_lot::Mutex;
 use redis::RedisResult;
 use remote::Change;
 use tokio::sync::Semaphore;
 
-use crate::{client::Client, clock, config::CacheSettings};
+use crate::{client::Client, clock, config::CacheSettings, tracking::Listener};
 
 const MAX_REFRESHES: usize = 4096;
 const MAX_RECHECKS: usize = 64;
-const MAX_FAILED_LOADS: u64 = 16_384;
+const MAX_FAILED_LOADS: usize = 16_384;
+/// A client has one login, which owns all its copies.
+const OWNER: Owner = 0;
 
 /// Where an answer came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,9 @@ pub enum Source {
     Stale,
     /// From this process's copy, since Redis did not answer. It may have missed an invalidation.
     Local,
+    /// From this process's near copy, within its TTL. A change that was made elsewhere ends the
+    /// copy when the server's word of it arrives.
+    Near,
 }
 
 /// A cache's answer.
@@ -66,11 +73,12 @@ pub struct Cached<T> {
 pub(crate) struct Registry(Mutex<HashMap<String, Arc<State>>>);
 
 struct State {
+    name: String,
     prefix: String,
     settings: CacheSettings,
-    local: Local,
+    copies: Copies,
     flights: Flights,
-    failed_loads: moka::sync::Cache<String, FailedLoad>,
+    failed_loads: quick_cache::sync::Cache<String, FailedLoad>,
     /// One for each loader that may run.
     turns: Arc<Semaphore>,
     /// Refreshes get half of them, so that callers who have no value are not kept waiting.
@@ -91,18 +99,17 @@ impl State {
         }
         let settings = client.config().cache(name).clone();
         let loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS);
+        let nearness = Nearness { silence: settings.near_silence, age: settings.near_age };
         Self {
+            name: name.into(),
             prefix: format!(
                 "{}cache:{}:",
                 client.config().key_prefix(),
                 crate::own_keys::escape_name(name)
             ),
-            local: Local::new(settings.local_bytes),
+            copies: Copies::new(settings.local_bytes, settings.near.then_some(nearness)),
             flights: Flights::default(),
-            failed_loads: moka::sync::Cache::builder()
-                .max_capacity(MAX_FAILED_LOADS)
-                .time_to_live(Duration::from_secs(60))
-                .build(),
+            failed_loads: quick_cache::sync::Cache::new(MAX_FAILED_LOADS),
             turns: Semaphore::new(loads).into(),
             refresh_turns: Semaphore::new(loads.div_ceil(2)),
             refreshes: Semaphore::new(MAX_REFRESHES).into(),
@@ -120,10 +127,24 @@ impl State {
             .map(|failed| failed.error)
     }
 
-    fn forget(&self, key: &str) {
-        self.local.forget(key);
-        self.flights.ground(key);
-        self.failed_loads.invalidate(key);
+    /// The local copy, unless it is past `stale`.
+    fn copy(&self, key: &str, now: u64) -> Option<Entry> {
+        let copy = self.copies.with(OWNER, key.as_bytes(), |copy| Entry::parse(copy.bytes.clone()));
+        copy.filter(|entry| now < entry.stale_until)
+    }
+
+    /// Keeps a copy that is not near, unless the key was changed here since `mark`.
+    fn keep(&self, key: &str, mark: Mark, entry: &Entry) {
+        self.copies.keep((OWNER, key.as_bytes()), (mark, clock::now()), &entry.raw, None);
+    }
+}
+
+impl Listener for State {
+    fn changed(&self, key: Option<&[u8]>) {
+        let ours = key.map(|key| key.strip_prefix(self.prefix.as_bytes()));
+        if ours != Some(None) && self.copies.told(OWNER, ours.flatten()) {
+            self.counts.invalidations.add(1);
+        }
     }
 }
 
@@ -156,6 +177,7 @@ impl Core {
         // Its command timeout stays as it is: that a copy will do is no sign of a dead connection.
         let hurried = patient
             .with(|options| options.deadline = options.deadline.min(state.settings.local_after));
+        client.pool.env.listeners.add(&state);
         Ok(Self { client, patient, hurried, deadline, state })
     }
 }
@@ -229,7 +251,15 @@ impl<T: Send + 'static> Cache<T> {
         E: Into<BoxError>,
     {
         let began = clock::now();
-        let finding = match self.find(key, began).await {
+        let finding = match self.find_near(key, began) {
+            Some(finding) => {
+                // A caller that gets only hits would otherwise keep its thread from other tasks.
+                tokio::task::coop::consume_budget().await;
+                finding
+            }
+            None => self.find(key, began).await,
+        };
+        let finding = match finding {
             Finding::Answer(answer) => return Ok(answer),
             finding => finding,
         };
@@ -283,6 +313,7 @@ impl<T: Send + 'static> Cache<T> {
             .map(|key| key.as_ref().into())
             .filter(|key: &String| seen.insert(key.clone()))
             .collect();
+        tokio::task::coop::consume_budget().await;
         let findings = self.find_all(&keys.iter().map(String::as_str).collect::<Vec<_>>()).await;
         let loader = self.loader(move |keys| {
             let load = loader(keys.clone());
@@ -297,7 +328,7 @@ impl<T: Send + 'static> Cache<T> {
     /// Removes the value, and keeps any load in flight, in any process, from storing its own.
     /// Call it after the database has changed.
     pub async fn invalidate(&self, key: &str) -> Result<(), CacheError> {
-        let _changing = Changing::new(&self.core.state, key);
+        let _changing = Changing::new(&self.core.state, Some(key));
         self.core
             .client
             .run(&[b"DEL", &self.core.redis_key(key)])
@@ -309,7 +340,7 @@ impl<T: Send + 'static> Cache<T> {
     /// Stores `value`, and keeps any load in flight, in any process, from storing its own.
     pub async fn set(&self, key: &str, value: &T) -> Result<(), CacheError> {
         let state = &self.core.state;
-        let changing = Changing::new(state, key);
+        let mut changing = Changing::new(state, Some(key));
         let entry = Entry::new(
             Some(&self.codec.encode(value).map_err(CacheError::codec)?),
             Duration::ZERO,
@@ -317,13 +348,17 @@ impl<T: Send + 'static> Cache<T> {
         );
         let stored = self.core.change("", &[Change::storing(key, "set", &entry)]).await.pop();
         stored.transpose().map_err(CacheError::Redis)?;
-        // Kept only if no other change here has overlapped this one, and may have come after it.
-        let alone = state.local.is_unchanged(changing.mark);
-        drop(changing);
-        if alone {
-            state.local.keep(key, state.local.mark(key), &entry, unix_ms());
-        }
+        changing.stored = Some(entry);
         Ok(())
+    }
+
+    /// Removes every value, as [`invalidate`](Self::invalidate) does one.
+    ///
+    /// It walks all of the database's keys with `SCAN`, so it takes time that grows with them. A
+    /// value that is stored meanwhile may stay.
+    pub async fn clear(&self) -> Result<(), CacheError> {
+        let _changing = Changing::new(&self.core.state, None);
+        self.core.delete_all().await.map_err(CacheError::Redis)
     }
 
     /// What this cache has done in this process.
@@ -348,24 +383,42 @@ impl<T: Send + 'static> Cache<T> {
     }
 }
 
-/// Forgets a key before it is changed in Redis, and again afterwards however that ends: a read in
-/// between may still have found the old value.
+/// Forgets a key, or all, before it is changed in Redis, and again afterwards however that ends: a
+/// read in between may still have found the old value.
 struct Changing<'a> {
     state: &'a State,
-    key: &'a str,
-    mark: local::Mark,
+    key: Option<&'a str>,
+    mark: Option<Mark>,
+    stored: Option<Entry>,
 }
 
 impl<'a> Changing<'a> {
-    fn new(state: &'a State, key: &'a str) -> Self {
-        state.forget(key);
-        Self { state, key, mark: state.local.mark(key) }
+    fn new(state: &'a State, key: Option<&'a str>) -> Self {
+        let mut changing = Self { state, key, mark: None, stored: None };
+        changing.forget();
+        changing
+    }
+
+    fn forget(&mut self) {
+        let State { copies, flights, failed_loads, .. } = self.state;
+        match self.key {
+            Some(key) => {
+                let stored = self.stored.take().map(|entry| (OWNER, entry.raw));
+                self.mark = Some(copies.replace(key.as_bytes(), stored, self.mark));
+                failed_loads.remove(key);
+            }
+            None => {
+                copies.forget_all();
+                failed_loads.clear();
+            }
+        }
+        flights.ground(self.key);
     }
 }
 
 impl Drop for Changing<'_> {
     fn drop(&mut self) {
-        self.state.forget(self.key);
+        self.forget();
     }
 }
 

@@ -9,16 +9,21 @@ use redonce_core::{command::Command, plan, resp};
 
 use super::{
     Core,
-    entry::{Entry, millis, unix_ms},
+    entry::{Entry, unix_ms},
+    lease::{self, Move, Verdict, strings},
 };
 use crate::{
-    call::Answer,
+    call::{Answer, Reading},
     client::Client,
     error::{Cause, Outcome},
-    own_keys, slot, value,
+    own_keys, slot,
+    tracking::Tracked,
+    value,
 };
 
-const SCRIPT: &str = include_str!("entry.lua");
+const SCRIPT: &str = concat!(include_str!("lease.lua"), include_str!("entry.lua"));
+/// How many keys one step of clearing looks at.
+const SCAN_COUNT: &[u8] = b"1000";
 /// From this size on, Lua's copies of an entry cost more than another round trip.
 const LEAST_STAGED: usize = 32 * 1024;
 
@@ -27,9 +32,10 @@ const LEAST_STAGED: usize = 32 * 1024;
 pub(super) struct Look {
     pub(super) entry: Option<Bytes>,
     pub(super) lease: Option<Bytes>,
+    pub(super) tracked: Option<Tracked>,
 }
 
-/// One change to one key. entry.lua explains the parts.
+/// One change to one key. lease.lua explains the parts.
 pub(super) struct Change<'a> {
     pub(super) key: &'a str,
     pub(super) action: &'static str,
@@ -48,16 +54,6 @@ impl<'a> Change<'a> {
     }
 }
 
-pub(super) enum Verdict {
-    Done,
-    /// There is a newer entry than the one that the claim was to replace.
-    Entry(Bytes),
-    /// Another loader has just failed, with this error.
-    Failed(String),
-    /// The lease is another's, or was invalidated.
-    Denied,
-}
-
 impl Core {
     pub(super) fn redis_key(&self, key: &str) -> Vec<u8> {
         [self.state.prefix.as_bytes(), key.as_bytes()].concat()
@@ -65,15 +61,49 @@ impl Core {
 
     /// Reads one key, in one round trip.
     pub(super) async fn look(&self, client: &Client, key: &str) -> RedisResult<Look> {
+        if self.state.copies.nearness.is_some() {
+            return Box::pin(self.look_all(client, &[key], false)).await.swap_remove(0);
+        }
         let key = self.redis_key(key);
-        look(client.call().command(&read(&key)).await)
+        look((client.call().command(&read(&key)).await, None))
     }
 
-    /// Reads several, in one round trip to each node.
-    pub(super) async fn look_all(&self, client: &Client, keys: &[&str]) -> Vec<RedisResult<Look>> {
+    /// Reads several, in one round trip to each node. They are tracked for near copies, or if the
+    /// caller `waits` for a change.
+    pub(super) async fn look_all(
+        &self,
+        client: &Client,
+        keys: &[&str],
+        waits: bool,
+    ) -> Vec<RedisResult<Look>> {
         let keys: Vec<_> = keys.iter().map(|key| self.redis_key(key)).collect();
-        let reads: Vec<_> = keys.iter().map(|key| read(key)).collect();
-        client.call().pipeline(&reads).await.into_iter().map(look).collect()
+        let (reads, state): (Vec<_>, _) = (keys.iter().map(|key| read(key)).collect(), &self.state);
+        let readings = state.copies.read(client, &state.name, &reads, waits).await;
+        readings.into_iter().map(look).collect()
+    }
+
+    /// Deletes every key of the cache, a part at a time.
+    pub(super) async fn delete_all(&self) -> RedisResult<()> {
+        let (client, mut pattern) = (self.client.with(|it| it.shows_own_keys = true), Vec::new());
+        for byte in self.state.prefix.bytes() {
+            pattern.extend(br"*?[]\".contains(&byte).then_some(b'\\').into_iter().chain([byte]));
+        }
+        pattern.push(b'*');
+        let mut cursor = b"0".to_vec();
+        loop {
+            let page =
+                client.run(&[b"SCAN", &cursor, b"MATCH", &pattern, b"COUNT", SCAN_COUNT]).await?;
+            let mut parts = resp::elements(&page).into_iter().flatten();
+            cursor = parts.next().as_deref().and_then(resp::blob).unwrap_or(b"0").into();
+            let keys: Vec<_> = parts.filter_map(|keys| resp::elements(&keys)).flatten().collect();
+            if !keys.is_empty() {
+                let keys = keys.iter().filter_map(|key| resp::blob(key));
+                client.run(&[&b"DEL"[..]].into_iter().chain(keys).collect::<Vec<_>>()).await?;
+            }
+            if cursor == b"0" {
+                return Ok(());
+            }
+        }
     }
 
     /// Makes the changes under `token`, in one round trip to each node, or two with large entries.
@@ -126,19 +156,15 @@ impl Core {
         token: &str,
         changes: Vec<(&Change<'_>, Option<&[u8]>)>,
     ) -> Vec<Answer> {
-        self.client.pool.scripts.trust(SCRIPT);
-        let texts: Vec<_> = changes
-            .iter()
-            .map(|(change, _)| (self.redis_key(change.key), millis(change.time).to_string()))
-            .collect();
-        let commands = changes.iter().zip(&texts).map(|(&(change, stage), (key, ms))| {
-            let (count, text) =
-                if stage.is_some() { (b"2", &b""[..]) } else { (b"1", change.text) };
-            let head = [b"EVAL", SCRIPT.as_bytes(), count, key];
-            let arguments = [change.action.as_bytes(), token.as_bytes(), ms.as_bytes(), text];
-            Command::new(head.into_iter().chain(stage).chain(arguments))
+        let keys: Vec<_> = changes.iter().map(|(change, _)| self.redis_key(change.key)).collect();
+        let moves = changes.iter().zip(&keys).map(|(&(change, stage), key)| Move {
+            keys: (key, stage),
+            action: change.action,
+            token: token.as_bytes(),
+            time: change.time,
+            text: if stage.is_some() { b"" } else { change.text },
         });
-        self.client.call().pipeline(&commands.collect::<Vec<_>>()).await
+        lease::run(&self.client, SCRIPT, &moves.collect::<Vec<_>>()).await
     }
 
     /// Claims leases. One whose outcome is unknown is claimed again: the token shows if it is ours.
@@ -159,42 +185,22 @@ fn read(key: &[u8]) -> Command<'_> {
     Command::new([b"HMGET", key, b"entry", b"lease"])
 }
 
-fn look(answer: Answer) -> RedisResult<Look> {
+fn look((answer, tracked): Reading) -> RedisResult<Look> {
     let reply = answer?;
     match resp::error_text(&reply) {
         // Something else stands under our key: an entry that does not decode.
         Some(error) if error.starts_with(b"WRONGTYPE") => {
-            Ok(Look { entry: Some(Bytes::new()), lease: None })
+            Ok(Look { entry: Some(Bytes::new()), lease: None, tracked })
         }
         Some(_) => Err(value::server_error(&reply)),
         None => {
             let [entry, lease] = strings(&reply);
-            Ok(Look { entry, lease })
+            Ok(Look { entry, lease, tracked })
         }
     }
 }
 
 fn verdict(answer: Answer) -> RedisResult<Verdict> {
     let reply = answer?;
-    let [word, text] = strings(&reply);
-    Ok(match (word.as_deref(), text) {
-        (None, _) => return Err(value::server_error(&reply)),
-        (Some(b"done"), _) => Verdict::Done,
-        (Some(b"entry"), Some(entry)) => Verdict::Entry(entry),
-        (Some(b"failed"), Some(text)) => Verdict::Failed(String::from_utf8_lossy(&text).into()),
-        _ => Verdict::Denied,
-    })
-}
-
-/// The first two elements of an array of strings and nils.
-fn strings(reply: &Bytes) -> [Option<Bytes>; 2] {
-    let mut rest = resp::header(reply)
-        .filter(|header| header.kind == b'*')
-        .map_or(&[][..], |header| header.rest);
-    [(); 2].map(|()| {
-        let header = resp::header(rest)?;
-        let (string, after) = header.rest.split_at_checked(header.extent()?.0)?;
-        rest = after;
-        Some(reply.slice_ref(string.strip_suffix(b"\r\n")?))
-    })
+    Verdict::of(&reply).ok_or_else(|| value::server_error(&reply))
 }

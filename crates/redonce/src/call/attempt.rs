@@ -216,7 +216,7 @@ impl<'a> Call<'a> {
         let lane = matches!(it.way, Way::Native).then(|| node.lanes.enter(node.site.has_slots()));
         let link = match &lane {
             Some(lane) => lane.link(),
-            None if it.tracked => &node.lookout,
+            None if it.tracked => &node.lookout.link,
             None => &node.link,
         };
         let attempt = link.submit(self.terms(node, it), waker, |out| it.encode(out, node))?;

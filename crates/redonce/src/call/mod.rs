@@ -12,6 +12,8 @@ mod prepare;
 mod run;
 mod scatter;
 mod sequence;
+#[cfg(feature = "cache")]
+mod tracked;
 mod wait;
 mod watched;
 
@@ -26,6 +28,8 @@ use redonce_core::command::Command;
 use run::Past;
 use sequence::Sequence;
 use tracing::{Instrument, Level};
+#[cfg(feature = "cache")]
+pub(crate) use tracked::Reading;
 
 use crate::{
     clock,

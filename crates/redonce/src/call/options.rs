@@ -14,6 +14,8 @@ pub(crate) struct Options {
     pub(crate) idempotency_key: Option<Arc<str>>,
     /// Whether reads may go to replicas.
     pub(crate) replicas: bool,
+    /// Whether `KEYS` and `SCAN` show redonce's own keys.
+    pub(crate) shows_own_keys: bool,
     /// Cancelled when the caller of a blocking command wants it to end.
     pub(crate) given_up: Option<CancellationToken>,
     /// What the handle's user asked for, which holds in any pool.
@@ -35,6 +37,7 @@ impl Options {
             max_retries: settings.max_retries,
             idempotency_key: None,
             replicas: settings.read_from == ReadFrom::Replica,
+            shows_own_keys: false,
             given_up: None,
             chosen: Chosen::default(),
         }

@@ -172,6 +172,7 @@ impl Call<'_> {
                 reply = masked.into();
             }
             ("randomkey", _) => return self.draw_again(reply, &own).await,
+            _ if self.options.shows_own_keys => {}
             _ => own.hide(command, &mut reply),
         }
         Ok(reply)

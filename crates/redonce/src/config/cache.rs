@@ -16,6 +16,10 @@ fn renewable(lease: &Duration) -> Option<&'static str> {
     (lease.as_millis() < 10).then_some("too short to be renewed: use 10ms or more")
 }
 
+fn beatable(silence: &Duration) -> Option<&'static str> {
+    (silence.as_millis() < 100).then_some("too short for a heartbeat: use 100ms or more")
+}
+
 macro_rules! cache_settings {
     ($($settings:tt)*) => {
         section! {
@@ -53,6 +57,12 @@ cache_settings! {
     "local_after" => local_after: Duration = Duration::from_millis(250), positive;
     /// The most bytes of local copies. Zero turns them off.
     "local_bytes" => local_bytes: usize = 64 << 20;
+    /// Whether hits come from the local copies, until the server says that a key has changed.
+    "near" => near: bool = false;
+    /// How long near copies are served after the server was last heard from.
+    "near_silence" => near_silence: Duration = seconds(2), beatable;
+    /// How long a near copy is served before its key is read again.
+    "near_age" => near_age: Duration = seconds(30), positive;
     /// The pool that it uses, in place of that of the client that opens it.
     "pool" => pool: Option<String> = None;
 }

@@ -285,6 +285,7 @@ impl Drop for Driver {
         state.session.poll_ended(&mut self.callers);
         (state.driven, state.driver) = (false, None);
         drop(state);
+        self.link.host.report(Event::Ended { served: false });
         self.callers.drain(..).for_each(Waker::wake);
     }
 }

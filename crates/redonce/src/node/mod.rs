@@ -29,7 +29,7 @@ pub(crate) struct Node {
     /// For reads, and all writes but those of the native guard.
     pub(crate) link: Arc<Link>,
     pub(crate) lanes: Lanes,
-    pub(crate) lookout: Arc<Link>,
+    pub(crate) lookout: Lookout,
     pub(crate) gate: Gate,
     /// A request takes one more permit for each this many bytes, so one gate bounds calls and bytes.
     pub(crate) bytes_per_permit: usize,
@@ -50,7 +50,7 @@ impl Node {
         let (calls, bytes) = (settings.max_in_flight, settings.max_in_flight_bytes);
         Arc::new(Self {
             lanes: Lanes::new(&site, &link, &session(Guard::Native)),
-            lookout: Link::new(Arc::new(Lookout(site.clone())), session(Guard::Lua)),
+            lookout: Lookout::new(&site, session(Guard::Lua)),
             link,
             gate: Gate::new(calls, "`max_in_flight` or `max_in_flight_bytes`"),
             bytes_per_permit: (bytes / calls as usize).max(1),
@@ -75,16 +75,18 @@ impl Node {
     /// Moves every connection, since another server has taken this one's place.
     pub(crate) fn supersede(&self) {
         self.site.next_generation();
+        self.lookout.distrust();
         self.links().for_each(|link| link.supersede());
     }
 
     /// Its shared connections. Each dials when it is first needed.
     pub(crate) fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
-        self.lanes.links().chain([&self.lookout, &self.link])
+        self.lanes.links().chain([&self.lookout.link, &self.link])
     }
 
     /// Has its connections close once they have nothing left to do.
     pub(crate) fn close(&self) {
+        self.lookout.close();
         self.links().for_each(|link| link.close());
         self.shelf.close();
     }

@@ -161,6 +161,22 @@ impl Site {
         self.is_down() && self.turned_away.load(Relaxed)
     }
 
+    /// Whether the endpoint is known to spread keys over several servers.
+    #[cfg(feature = "cache")]
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.shards_untested()
+            || self.refusals.of(Means::Lua).is_some_and(|it| it.is_about_shards())
+    }
+
+    fn shards_untested(&self) -> bool {
+        match self.env.config.server.behind_url {
+            BehindUrl::Shards => true,
+            // It would hang up on the test, and such proxies exist to shard.
+            BehindUrl::Detect => self.hangs_up.load(Relaxed),
+            _ => false,
+        }
+    }
+
     /// Whether a transaction must stay in one slot.
     pub(crate) fn has_slots(&self) -> bool {
         self.routed || self.keeps_slots_apart.load(Relaxed)
@@ -223,11 +239,8 @@ impl Host for Site {
     }
 
     fn new_key(&self, slot: Option<u16>) -> Result<Vec<u8>, Refusal> {
-        match self.env.config.server.behind_url {
-            BehindUrl::Shards => return Err(Refusal::shards()),
-            // It would hang up on the test, and such proxies exist to shard.
-            BehindUrl::Detect if self.hangs_up.load(Relaxed) => return Err(Refusal::shards()),
-            _ => {}
+        if self.shards_untested() {
+            return Err(Refusal::shards());
         }
         let name = own_keys::random_name();
         let name = name.ok_or_else(|| Refusal::plain("the system gives no random numbers"))?;

@@ -54,6 +54,16 @@ impl Map {
         self.shards.iter().position(is_at)
     }
 
+    /// The primaries that own a slot here, and not in `new`.
+    fn losers_to(&self, new: &Self) -> impl Iterator<Item = &Arc<Node>> + use<'_> {
+        let mut loses = vec![false; self.shards.len()];
+        for (slot, &owner) in (0..).zip(&self.owners) {
+            let [old, new] = [self, new].map(|map| Some(Arc::as_ptr(&map.shard(slot)?.primary)));
+            loses.get_mut(usize::from(owner)).into_iter().for_each(|loses| *loses |= old != new);
+        }
+        self.shards.iter().zip(loses).filter(|(_, loses)| *loses).map(|(shard, _)| &shard.primary)
+    }
+
     fn primaries(&self) -> Vec<Arc<Node>> {
         let mut owns = vec![false; self.shards.len()];
         for &owner in &self.owners {
@@ -136,8 +146,10 @@ impl Cluster {
         });
         let node = map.shards[index].primary.clone();
         if let Some(owner) = map.owners.get_mut(usize::from(slot)).filter(|_| !ask) {
-            *owner = index as u16;
+            let former = std::mem::replace(owner, index as u16);
+            let former = map.shards.get(usize::from(former)).map(|shard| shard.primary.clone());
             drop(map);
+            former.filter(|it| !Arc::ptr_eq(it, &node)).inspect(|it| it.lookout.distrust());
             self.refresh_soon();
         }
         Some((node, ask))
@@ -239,7 +251,10 @@ impl Cluster {
 
         *self.env.connector.known.lock() = members;
         let after = new.primaries();
-        let before = std::mem::replace(&mut *self.map.write(), new).primaries();
+        let old = std::mem::replace(&mut *self.map.write(), new);
+        // A server need not tell of the keys in a slot that leaves it.
+        old.losers_to(&self.map.read()).for_each(|node| node.lookout.distrust());
+        let before = old.primaries();
         let is_among = |node: &Arc<Node>, nodes: &[Arc<Node>]| {
             nodes.iter().any(|other| Arc::ptr_eq(node, other))
         };

@@ -17,10 +17,10 @@ use tokio::{sync::Semaphore, task::JoinHandle};
 
 use crate::{observe::Scrape, support::*};
 
-const KEY: &str = "redonce:cache:rows:k";
+pub(crate) const KEY: &str = "redonce:cache:rows:k";
 
 /// A cache with a client of its own, as another process would have.
-fn process(
+pub(crate) fn process(
     url: impl Into<String>,
     set: impl FnOnce(CacheOptions) -> CacheOptions,
 ) -> Cache<String> {
@@ -34,7 +34,7 @@ fn process(
     .unwrap()
 }
 
-async fn read(cache: &Cache<String>, key: &str, row: &'static str) -> (String, Source) {
+pub(crate) async fn read(cache: &Cache<String>, key: &str, row: &'static str) -> (String, Source) {
     let Cached { value, source, .. } =
         cache.lookup(key, move || ready(Ok::<_, Infallible>(Some(row.into())))).await.unwrap();
     (value.unwrap(), source)
@@ -42,17 +42,17 @@ async fn read(cache: &Cache<String>, key: &str, row: &'static str) -> (String, S
 
 /// A database whose queries end when the test lets them.
 #[derive(Clone)]
-struct Database {
+pub(crate) struct Database {
     started: Arc<AtomicUsize>,
-    finish: Arc<Semaphore>,
+    pub(crate) finish: Arc<Semaphore>,
 }
 
 impl Database {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { started: Arc::default(), finish: Arc::new(Semaphore::new(0)) }
     }
 
-    fn get(
+    pub(crate) fn get(
         &self,
         cache: &Cache<String>,
         key: &str,
@@ -68,18 +68,18 @@ impl Database {
         tokio::spawn(async move { cache.get_or_load(&key, query).await })
     }
 
-    async fn started(&self, count: usize) {
+    pub(crate) async fn started(&self, count: usize) {
         eventually("the queries have started", || self.started.load(SeqCst) >= count).await;
         assert_eq!(self.started.load(SeqCst), count);
     }
 }
 
-async fn value(call: JoinHandle<Result<Option<String>, CacheError>>) -> String {
+pub(crate) async fn value(call: JoinHandle<Result<Option<String>, CacheError>>) -> String {
     call.await.unwrap().unwrap().unwrap()
 }
 
 /// An entry of format 1, written as its documentation says.
-fn store(server: &Server, key: &str, fresh: bool, json: &str) {
+pub(crate) fn store(server: &Server, key: &str, fresh: bool, json: &str) {
     let (fresh_until, never) = (if fresh { 1u64 << 50 } else { 1 }, 1u64 << 50);
     let entry = [
         &[1, 1][..],

@@ -19,6 +19,8 @@ mod idempotency;
 mod manual;
 mod moves;
 mod native;
+mod near;
+mod near_history;
 mod observe;
 mod overload;
 mod own_keys;

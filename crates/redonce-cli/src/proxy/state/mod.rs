@@ -21,7 +21,10 @@ use redonce_core::command::{Class, Command};
 
 use super::{
     frame::{self, OK},
-    kinds::{is_about_roster, is_about_tracking, is_doubtful, is_once, is_plain},
+    kinds::{
+        is_about_leases, is_about_roster, is_about_tracking, is_doubtful, is_once, is_ours,
+        is_plain,
+    },
 };
 
 const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
@@ -50,6 +53,8 @@ pub(super) enum Step {
     Block,
     /// `REDONCE.ONCE`
     Once,
+    /// `REDONCE.LEASE` and its kin.
+    Lease,
     /// A cluster's `INFO`, which must not give the cluster away.
     Info,
     /// The server's word on whether it knows the command, which must not run.
@@ -297,6 +302,7 @@ impl ClientState {
             _ if is_about_tracking(command) => Step::Tracking,
             _ if is_about_roster(command) => Step::Roster,
             _ if is_once(command) => Step::Once,
+            _ if is_about_leases(command) => Step::Lease,
             name if command.spec().class == Class::State => Step::Answer(Err(unavailable(
                 name,
                 "through the proxy, whose connections are shared",
@@ -458,9 +464,10 @@ impl ClientState {
             "multi" => reply_with(frame::error("ERR MULTI calls can not be nested")),
             "watch" => reply_with(frame::error("ERR WATCH inside MULTI is not allowed")),
             "select" | "client|setname" | "client|setinfo" => reply_with(self.queue(request)),
-            name if spec.class == Class::State || is_once(command) => {
+            name if spec.class == Class::State || is_ours(command) => {
                 self.spoil();
-                let name = if name.is_empty() { "redonce.once" } else { name };
+                let own = || frame::quoted(command.args()[0]).to_string().to_lowercase();
+                let name = &if name.is_empty() { own() } else { name.into() };
                 Step::Answer(Err(unavailable(name, "inside MULTI through the proxy")))
             }
             _ if is_doubtful(command) && !doomed => Step::Vet,
@@ -620,7 +627,7 @@ impl ClientState {
             ("ping", _) => reply_with(frame::wrong_arity("ping")),
             ("exec", _) => self.unwatch(Ok(as_exec_abort(&not_while_subscribed(command)))),
             // A server says first that it has no such command, or that the user may not run it.
-            _ if command.spec().class != Class::State && !is_once(command) => Step::Vet,
+            _ if command.spec().class != Class::State && !is_ours(command) => Step::Vet,
             _ => reply_with(not_while_subscribed(command)),
         }
     }

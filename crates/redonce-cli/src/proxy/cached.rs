@@ -1,0 +1,220 @@
+//! `[[proxy.cached]]`: `GET` and `MGET` through the cache, and the lease commands.
+
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+
+use redonce::internal::{
+    Answer,
+    cached::{Caller, Found, Reads, Writes},
+};
+use redonce_core::{command::Command, resp};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{
+    backend::Backend,
+    connection::{Connection, Ending},
+    frame,
+    kinds::{self, is_write},
+    state::ClientState,
+};
+
+/// The longest lease that a client may ask for.
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+
+/// The replies to as many of `commands`, from the first on, as near copies have.
+pub(super) fn near_hits(cache: &Caller, commands: &[Command<'_>]) -> Vec<Answer> {
+    let (near, mut hits) = (cache.near(), Vec::new());
+    for command in commands {
+        let ("get", &[_, key]) = (command.spec().name, command.args()) else { break };
+        let Some(reply) = near(key) else { break };
+        hits.reserve(commands.len() - hits.len());
+        hits.push(Ok(reply));
+    }
+    hits
+}
+
+/// Which of the plain `commands` the cache serves: the reads of its keys, unless one of the later
+/// commands changes them. The others run first.
+fn served(cache: &Caller, commands: &[Command<'_>]) -> Vec<bool> {
+    let (mut written, mut flushed) = (HashSet::new(), false);
+    let is_served = |command: &Command<'_>| {
+        let is_read = matches!(command.spec().name, "get" | "mget") && command.arity_holds();
+        is_read && command.keys().all(|key| cache.covers(key))
+    };
+    let mut served = vec![false; commands.len()];
+    for (command, served) in commands.iter().zip(&mut served).rev() {
+        if is_write(command) {
+            flushed |= Writes::flushes(command);
+            written.extend(command.keys().filter(|key| cache.covers(key)));
+        }
+        *served =
+            is_served(command) && !flushed && !command.keys().any(|key| written.contains(key));
+    }
+    served
+}
+
+/// The client, for as long as some of its plain commands take.
+pub(super) struct Turn<'a, S> {
+    pub(super) connection: &'a mut Connection<S>,
+    pub(super) backend: &'a mut Backend,
+    pub(super) state: &'a ClientState,
+    pub(super) cache: &'a Caller,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Turn<'_, S> {
+    /// Answers the first of `commands`, or more. The client has also sent those `behind` them.
+    pub(super) async fn run(
+        mut self,
+        commands: &[Command<'_>],
+        behind: &[Command<'_>],
+    ) -> Result<Vec<Answer>, Ending> {
+        let served = &served(self.cache, commands);
+        let kind = |wanted| commands.iter().zip(served).filter(move |(_, is)| **is == wanted);
+        let others: Vec<_> = kind(false).map(|(command, _)| command.clone()).collect();
+        let mut others = self.call(&others).await?.into_iter();
+
+        let cache = self.cache;
+        let keys: Vec<_> = kind(true).flat_map(|(command, _)| command.keys()).collect();
+        let mut reads = self.connection.during(pin!(Reads::begin(cache, keys))).await?;
+        // Such a write may be the very one that a held read, here or elsewhere, waits for.
+        let stores =
+            |it: &Command<'_>| is_write(it) && it.args().iter().any(|word| cache.covers(word));
+        if reads.is_open() && !behind.iter().any(stores) {
+            let alone = commands.len() == 1 && behind.is_empty() && !self.connection.has_input();
+            self.connection.unless(pin!(reads.hold(alone)), stores).await?;
+        }
+        reads.hand_over();
+
+        let mut answers = Vec::with_capacity(commands.len());
+        for (command, &is_served) in commands.iter().zip(served) {
+            let answer = match is_served.then(|| self.answer(command, &reads)) {
+                Some(Some(answer)) => Some(answer),
+                Some(None) => self.call(std::slice::from_ref(command)).await?.pop(),
+                // Of reads with large replies only the first are answered.
+                None => others.next(),
+            };
+            let Some(answer) = answer else { break };
+            answers.push(answer);
+        }
+        Ok(answers)
+    }
+
+    async fn call(&mut self, commands: &[Command<'_>]) -> Result<Vec<Answer>, Ending> {
+        if commands.is_empty() {
+            return Ok(Vec::new());
+        }
+        let answers = self.connection.during(pin!(self.backend.call(commands, self.state))).await?;
+        Ok(answers.unwrap_or_else(|failure| vec![Err(failure)]))
+    }
+
+    /// The answer to a `GET` or `MGET`, unless only the server can word it.
+    fn answer(&self, command: &Command<'_>, reads: &Reads<'_>) -> Option<Answer> {
+        let (is_get, nil) = (command.spec().name == "get", frame::nil(self.state.login().resp3));
+        let mut values = Vec::new();
+        for key in command.keys() {
+            values.push(match reads.found(key) {
+                Found::Failed(failure) => return Some(Err(failure)),
+                Found::Reply(reply) if is_get || resp::error_text(&reply).is_none() => reply,
+                Found::Reply(error) if !error.starts_with(b"-WRONGTYPE") => return None,
+                _ => nil.clone(),
+            });
+        }
+        Some(Ok(if is_get { values.pop()? } else { frame::array(&values) }))
+    }
+}
+
+/// A lease command whose arguments are valid.
+enum Ask<'a> {
+    Lease(&'a [u8], Option<Duration>),
+    Fill((&'a [u8], &'a [u8]), &'a [u8], Option<Duration>),
+    Renew((&'a [u8], &'a [u8]), Option<Duration>),
+}
+
+impl<'a> Ask<'a> {
+    /// The error is the command's answer.
+    fn parse(cache: Option<&Caller>, command: &Command<'a>) -> Result<Self, Answer> {
+        let error = |text: String| Ok(frame::error(text));
+        let time = |word: &[u8], unit: u32| {
+            let number = frame::number(word).and_then(|it| u64::try_from(it).ok());
+            let time = number.filter(|it| (1..1 << 40).contains(it)).map(Duration::from_millis);
+            time.map(|time| time * unit)
+                .ok_or_else(|| error("ERR the time must be a whole number above zero".into()))
+        };
+        let lease = |words: &[&[u8]]| match words.first().map(|word| time(word, 1)).transpose()? {
+            Some(time) if time > LONGEST_LEASE => {
+                Err(error(format!("ERR a lease may last {} ms at most", LONGEST_LEASE.as_millis())))
+            }
+            time => Ok(time),
+        };
+        let name = String::from_utf8_lossy(command.args()[0]).to_lowercase();
+        let ask = match (&*name, &command.args()[1..]) {
+            ("redonce.lease", [key, ms @ ..]) if ms.len() <= 1 => Self::Lease(key, lease(ms)?),
+            ("redonce.renew", [key, token, ms @ ..]) if ms.len() <= 1 => {
+                Self::Renew((key, token), lease(ms)?)
+            }
+            ("redonce.release", [key, token]) => Self::Renew((key, token), Some(Duration::ZERO)),
+            ("redonce.fill", [key, token, value]) => Self::Fill((key, token), value, None),
+            ("redonce.fill", [key, token, value, unit, ttl]) => {
+                let unit = match &unit.to_ascii_lowercase()[..] {
+                    b"ex" => 1000,
+                    b"px" => 1,
+                    _ => return Err(error("ERR syntax error".into())),
+                };
+                Self::Fill((key, token), value, Some(time(ttl, unit)?))
+            }
+            _ => return Err(Ok(frame::wrong_arity(&name))),
+        };
+        match cache.is_some_and(|cache| cache.covers(command.args()[1])) {
+            true => Ok(ask),
+            false => {
+                Err(Err(frame::refusal("the key has none of the prefixes in [[proxy.cached]]")))
+            }
+        }
+    }
+}
+
+/// Answers the lease command that `commands` start with, and any that can go with it.
+pub(super) async fn lease_commands(
+    cache: Option<&Arc<Caller>>,
+    commands: &[Command<'_>],
+    resp3: bool,
+) -> Vec<Answer> {
+    let parse = |command| Ask::parse(cache.map(|it| &**it), command);
+    let done = match (parse(&commands[0]), cache) {
+        (Err(answer), _) => return vec![answer],
+        (Ok(_), None) => return Vec::new(),
+        (Ok(Ask::Fill(lease, value, ttl)), Some(cache)) => {
+            Writes::fill(cache, lease, value, ttl).await
+        }
+        (Ok(Ask::Renew(lease, time)), Some(cache)) => Writes::renew(cache, lease, time).await,
+        (Ok(Ask::Lease(_, time)), Some(cache)) => {
+            let alike = |command| match kinds::is_about_leases(command).then(|| parse(command)) {
+                Some(Ok(Ask::Lease(key, its_time))) if its_time == time => Some(key),
+                _ => None,
+            };
+            let keys: Vec<_> = commands.iter().map_while(alike).collect();
+            return lease(cache, &keys, time, resp3).await;
+        }
+    };
+    vec![done.map(|done| done.map_or_else(|error| error, |done| frame::integer(u8::from(done))))]
+}
+
+async fn lease(cache: &Caller, keys: &[&[u8]], time: Option<Duration>, resp3: bool) -> Vec<Answer> {
+    let mut reads = Reads::begin(cache, keys.iter().copied()).await;
+    if reads.is_open() {
+        reads.lease(time).await;
+    }
+    let (pair, mut lent) = (|word, it| frame::array(&[frame::bulk(word), it]), HashSet::new());
+    let answer = |&key| {
+        Ok(match reads.found(key) {
+            Found::Reply(error) if resp::error_text(&error).is_some() => error,
+            Found::Reply(value) => pair(&b"value"[..], value),
+            Found::Failed(failure) => return Err(failure),
+            Found::Nothing => resp::nil_array(resp3),
+            Found::Lease(token) if lent.insert(key) => pair(b"lease", frame::bulk(&token)),
+            Found::Lease(_) | Found::Wait(_) => {
+                pair(b"wait", frame::integer(reads.pause(key).as_millis()))
+            }
+        })
+    };
+    keys.iter().map(answer).collect()
+}
