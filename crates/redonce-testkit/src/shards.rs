@@ -28,7 +28,7 @@ const SCRIPTS: &str = "eval evalsha eval_ro evalsha_ro fcall fcall_ro";
 ///
 /// A script goes by its first declared key, a transaction by its first command, and a key with a
 /// `{hash tag}` by the tag. Replies come in the order of the requests. It answers `PING` itself,
-/// and carries no subscriptions. It runs on a thread of its own.
+/// carries no subscriptions, and refuses `CLIENT TRACKING`. It runs on a thread of its own.
 ///
 /// ```
 /// use redonce_testkit::{Server, Shards};
@@ -134,12 +134,14 @@ impl Shared {
         let is = |names: &str| names.split(' ').any(|name| name.eq_ignore_ascii_case(&written));
         let by = |at: usize| Route::One(words.get(at).map_or(0, |key| self.index_of(key)));
         let error = |text: String| Route::Answer(format!("-{text}\r\n").into());
+        let has_subcommand =
+            |name: &[u8]| words.get(1).is_some_and(|it| it.eq_ignore_ascii_case(name));
         let strict = self.scripts_need_keys.load(SeqCst);
         if words.is_empty() {
             error("invalid request".into())
         } else if is("ping") {
             Route::Answer(b"+PONG\r\n".into())
-        } else if strict && is("script") {
+        } else if strict && is("script") || is("client") && has_subcommand(b"tracking") {
             error(format!("unsupported command '{written}'"))
         } else if strict && is(SCRIPTS) && words.len() < 4 {
             error(format!("wrong number of arguments for '{written}' command"))

@@ -33,9 +33,9 @@ pub(super) fn near_hits(cache: &Caller, commands: &[Command<'_>]) -> Vec<Answer>
 }
 
 /// Which of the plain `commands` the cache serves: the reads of its keys, unless one of the later
-/// commands changes them. The others run first.
+/// commands may change them. The others run first.
 fn served(cache: &Caller, commands: &[Command<'_>]) -> Vec<bool> {
-    let (mut written, mut flushed) = (HashSet::new(), false);
+    let (mut written, mut any_key) = (HashSet::new(), false);
     let is_served = |command: &Command<'_>| {
         let is_read = matches!(command.spec().name, "get" | "mget") && command.arity_holds();
         is_read && command.keys().all(|key| cache.covers(key))
@@ -43,11 +43,11 @@ fn served(cache: &Caller, commands: &[Command<'_>]) -> Vec<bool> {
     let mut served = vec![false; commands.len()];
     for (command, served) in commands.iter().zip(&mut served).rev() {
         if is_write(command) {
-            flushed |= Writes::flushes(command);
+            any_key |= Writes::reaches_further(command);
             written.extend(command.keys().filter(|key| cache.covers(key)));
         }
         *served =
-            is_served(command) && !flushed && !command.keys().any(|key| written.contains(key));
+            is_served(command) && !any_key && !command.keys().any(|key| written.contains(key));
     }
     served
 }

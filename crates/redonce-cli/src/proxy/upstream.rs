@@ -44,8 +44,8 @@ pub(super) struct Access {
 
 #[derive(Default)]
 struct Standby {
-    /// Whether the server accepted the login when it last judged it.
-    accepted: bool,
+    /// The login's [`Tenant::owner`] as of the server's last verdict, if that was a yes.
+    accepted: Option<u64>,
     /// When it last could not be asked.
     failed: Option<Instant>,
     greeting: Option<Bytes>,
@@ -158,22 +158,25 @@ impl Upstream {
     /// Asks the server. Where the cache answers in outages, its last yes stands during one.
     async fn verify(&self, access: &Access, retries: Option<u32>) -> Result<(), Denial> {
         let _turn = self.verifying.acquire().await;
-        let standby =
-            |look: fn(&Standby) -> bool| access.standby.as_ref().is_some_and(|it| look(&it.lock()));
+        let owner = access.tenant.as_ref().map(|tenant| tenant.owner());
+        let standby = |look: fn(&Standby) -> bool| {
+            let standby = access.standby.as_ref().map(Mutex::lock);
+            standby.is_some_and(|it| it.accepted == owner && look(&it))
+        };
         // Or a crowd that connects again would wait for a silent server, each in its turn.
-        if standby(|it| it.accepted && it.is_away()) {
+        if standby(Standby::is_away) {
             return Ok(());
         }
-        let result = match retries.or(standby(|it| it.accepted).then_some(0)) {
+        let result = match retries.or(standby(|_| true).then_some(0)) {
             Some(retries) => internal::verify(&access.client.with_max_retries(retries)).await,
             None => internal::verify(&access.client).await,
         };
         let Some(mut standby) = access.standby.as_ref().map(Mutex::lock) else { return result };
         if matches!(&result, Err(Denial::Failed(failure)) if failure.may_pass()) {
             standby.failed = Some(Instant::now());
-            return if standby.accepted { Ok(()) } else { result };
+            return if standby.accepted == owner { Ok(()) } else { result };
         }
-        (standby.accepted, standby.failed) = (result.is_ok(), None);
+        (standby.accepted, standby.failed) = (owner.filter(|_| result.is_ok()), None);
         result
     }
 

@@ -1,5 +1,6 @@
 //! Other languages' real clients through the proxy, with faults behind it. Run `scripts/test-clients`.
 
+mod cached;
 mod jobs;
 mod outage;
 mod program;

@@ -149,7 +149,8 @@ impl Tenant {
         })
     }
 
-    fn owner(&self) -> Owner {
+    /// The number that its copies are kept under. It changes whenever the server rejects it.
+    pub fn owner(&self) -> u64 {
         self.owner.load(Relaxed)
     }
 

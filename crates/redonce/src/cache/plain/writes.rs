@@ -55,10 +55,8 @@ impl<'a> Writes<'a> {
         let mut writes = Self::none(caller);
         for (place, command) in commands.iter().enumerate().filter(|(_, it)| it.is_write()) {
             let name = command.spec().name;
-            writes.flush |= Self::flushes(command);
-            writes.reach_further |= command.runs_users_code()
-                || command.spec().has(Flags::UNLISTED)
-                || matches!(name, "sort" | "migrate" | "debug");
+            writes.flush |= flushes(command);
+            writes.reach_further |= Self::reaches_further(command);
             let ends_load = !(name.contains("expire") || matches!(name, "persist" | "getex"));
             let value = stored_by(command).filter(|_| singly);
             for key in command.keys().filter(|key| caller.covers(key)) {
@@ -70,9 +68,12 @@ impl<'a> Writes<'a> {
         writes
     }
 
-    /// Whether `command` changes every key of a database.
-    pub fn flushes(command: &Command<'_>) -> bool {
-        matches!(command.spec().name, "flushall" | "flushdb" | "swapdb")
+    /// Whether the write `command` may change keys that it does not name.
+    pub fn reaches_further(command: &Command<'_>) -> bool {
+        flushes(command)
+            || command.runs_users_code()
+            || command.spec().has(Flags::UNLISTED)
+            || matches!(command.spec().name, "sort" | "migrate" | "debug")
     }
 
     fn none(caller: &Arc<Caller>) -> Self {
@@ -199,6 +200,10 @@ impl Drop for Writes<'_> {
             *self.caller.wrote_unseen.lock() = Some(clock::now());
         }
     }
+}
+
+fn flushes(command: &Command<'_>) -> bool {
+    matches!(command.spec().name, "flushall" | "flushdb" | "swapdb")
 }
 
 fn find(caller: &Caller, key: &[u8]) -> Option<Arc<Miss>> {

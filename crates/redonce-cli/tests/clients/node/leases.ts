@@ -1,0 +1,39 @@
+// The manual's example of the lease commands, for many callers on one connection.
+import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Redis } from "ioredis";
+import { port } from "./sale.js";
+
+type Reply = ["value" | "lease", string] | ["wait", number] | null;
+
+async function getOrLoad(redis: Redis, key: string, load: () => Promise<string>): Promise<string> {
+  for (;;) {
+    const reply = (await redis.call("REDONCE.LEASE", key)) as Reply;
+    if (reply === null) return load();
+    const [kind, detail] = reply;
+    if (kind === "value") return detail;
+    if (kind === "wait") {
+      await sleep(detail);
+      continue;
+    }
+    const value = await load().catch(async (error: unknown) => {
+      await redis.call("REDONCE.RELEASE", key, detail);
+      throw error;
+    });
+    await redis.call("REDONCE.FILL", key, detail, value, "EX", 300);
+    return value;
+  }
+}
+
+const redis: Redis = new Redis({ host: "127.0.0.1", port });
+
+async function load(): Promise<string> {
+  await sleep(100);
+  if ((await redis.incr("loads")) === 1) throw new Error("the first load fails");
+  return "row";
+}
+
+const callers = Array.from({ length: 200 }, () => getOrLoad(redis, "product:42", load));
+const rows = await Promise.allSettled(callers);
+assert.equal(rows.filter((row) => row.status === "fulfilled" && row.value === "row").length, 199);
+await redis.quit();

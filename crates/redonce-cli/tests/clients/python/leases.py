@@ -1,0 +1,44 @@
+"""The manual's example of the lease commands, for many tasks on one connection."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+
+from redis.asyncio import Redis
+
+
+async def get_or_load(redis: Redis, key: str, load: Callable[[], Awaitable[bytes]]) -> bytes:
+    while reply := await redis.execute_command("REDONCE.LEASE", key):
+        kind, detail = reply
+        if kind == b"value":
+            return bytes(detail)
+        if kind == b"wait":
+            await asyncio.sleep(detail / 1000)
+            continue
+        try:
+            value = await load()
+        except BaseException:
+            await redis.execute_command("REDONCE.RELEASE", key, detail)
+            raise
+        await redis.execute_command("REDONCE.FILL", key, detail, value, "EX", 300)
+        return value
+    return await load()
+
+
+async def main() -> None:
+    redis = Redis(host="127.0.0.1", port=int(sys.argv[1]), single_connection_client=True)
+
+    async def load() -> bytes:
+        await asyncio.sleep(0.1)
+        if await redis.incr("loads") == 1:
+            raise LookupError
+        return b"row"
+
+    callers = (get_or_load(redis, "product:42", load) for _ in range(200))
+    rows = await asyncio.gather(*callers, return_exceptions=True)
+    assert rows.count(b"row") == 199, rows
+    await redis.aclose()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
