@@ -25,7 +25,9 @@ fn every_setting_is_listed_and_every_example_file_is_valid() {
     for (key, _) in shown.lines().filter_map(|line| line.split_once(" = ")) {
         assert!(reference.contains(&format!("`{key}`")), "{key}");
     }
-    for page in ["cache.md", "configuration.md", "proxy.md", "proxy-cache.md", "topologies.md"].map(page) {
+    for page in
+        ["cache.md", "configuration.md", "proxy.md", "proxy-cache.md", "topologies.md"].map(page)
+    {
         let example = page.split("```toml").nth(1).unwrap().split("```").next().unwrap();
         Config::from_toml(example).unwrap();
     }

@@ -27,11 +27,14 @@ fn key(at: usize) -> String {
     format!("redonce:cache:rows:{at}")
 }
 
-/// Stores `version` as an entry of format 1 that is fresh for ever.
+/// Stores `version` as an entry of format 1 that is fresh for ever. As `Cache::set` does, it ends
+/// the lease, or a load that is under way would put an older version back.
 fn store(connection: &mut redis::Connection, at: usize, version: u64) -> bool {
     let (far, json) = ((1u64 << 50).to_be_bytes(), version.to_string());
     let entry = [&[1, 1][..], &version.to_be_bytes(), &far, &far, &[0; 4], json.as_bytes()];
-    redis::cmd("HSET").arg(key(at)).arg("entry").arg(entry.concat()).exec(connection).is_ok()
+    let mut change = redis::pipe();
+    change.atomic().hset(key(at), "entry", entry.concat()).hdel(key(at), "lease");
+    change.exec(connection).is_ok()
 }
 
 /// The time before a read, its key, and the version that it gave.
@@ -75,7 +78,7 @@ impl Run {
     }
 
     /// Raises every key's version on whichever of `servers` takes it.
-    fn write(&self, servers: &[&Server]) {
+    fn write(&self, servers: &[&Server]) -> Vec<redis::Connection> {
         let mut connections: Vec<_> = servers.iter().map(|it| it.connection().unwrap()).collect();
         for at in 0..KEYS {
             let version = self.history.database[at].fetch_add(1, SeqCst) + 1;
@@ -83,6 +86,14 @@ impl Run {
                 self.history.written.lock()[at].push((version, Instant::now()));
             }
         }
+        connections
+    }
+
+    /// The same, and the replica of `servers[primary]` has it. A version that a failover loses would
+    /// make the server's own value look stale.
+    fn write_before_failover(&self, servers: &[&Server], primary: usize) {
+        let mut wait = redis::cmd("WAIT");
+        assert_eq!(wait.arg(1).arg(0).query(&mut self.write(servers)[primary]), Ok(1));
     }
 
     /// Goes on writing for longer than the bound, so that a copy which has missed a change shows.
@@ -224,9 +235,10 @@ async fn no_near_hit_is_staler_than_the_bound_through_slot_moves_and_cluster_fai
             meanwhile(|| cluster.move_slot(cluster.slot(&key(at))));
             run.write_for_a_while(&all).await;
         }
-        run.agree().await;
         let slot = cluster.slot(&key(0));
         let victim = cluster.owner(slot);
+        meanwhile(|| run.write_before_failover(&all, victim));
+        run.agree().await;
         if kill {
             members[victim].server.kill()
         } else {
@@ -256,7 +268,7 @@ async fn no_near_hit_is_staler_than_the_bound_through_sentinel_failovers() {
         meanwhile(|| set_up.settle());
         let victim = set_up.primary();
         let (old, new) = (&set_up.members()[victim].server, &set_up.members()[1 - victim]);
-        run.write(&[old]);
+        meanwhile(|| run.write_before_failover(&[old], 0));
         run.agree().await;
 
         if kill {
