@@ -106,14 +106,14 @@ pub(super) fn render(rows: &[Row]) -> String {
     });
     let mut text = output::table(&header, 2, cells) + "\n";
 
-    let mut last = "";
+    let (mut last, width) = ("", rows.iter().map(|row| row.client.len()).max().unwrap_or(0));
     for row in rows.iter().filter(|row| !row.remark.is_empty() || row.lost > 0) {
         if std::mem::replace(&mut last, row.scenario) != row.scenario {
             text += &format!("\n{}:\n", row.scenario);
         }
         let lost = format!("the failover lost {} acknowledged writes", row.lost);
-        text +=
-            &format!("  {:<17} {}\n", row.client, if row.lost > 0 { &lost } else { &row.remark });
+        let remark = if row.lost > 0 { &lost } else { &row.remark };
+        text += &format!("  {:<width$}  {remark}\n", row.client);
     }
     let ours = |count: fn(&Row) -> usize| {
         rows.iter().filter(|row| row.is_ours()).map(count).sum::<usize>()

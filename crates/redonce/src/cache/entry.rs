@@ -29,8 +29,8 @@ pub(super) fn identity(raw: &Bytes) -> Bytes {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
-    pub(super) raw: Bytes,
+pub(super) struct Entry<Raw = Bytes> {
+    pub(super) raw: Raw,
     pub(super) fresh_until: u64,
     pub(super) stale_until: u64,
     pub(super) load_ms: u32,
@@ -54,9 +54,11 @@ impl Entry {
         raw.extend_from_slice(value.unwrap_or_default());
         Self { raw: raw.into(), fresh_until, stale_until, load_ms }
     }
+}
 
-    pub(super) fn parse(raw: Bytes) -> Option<Self> {
-        let [VERSION, 0 | 1, numbers @ ..] = raw.get(..HEADER)? else { return None };
+impl<Raw: AsRef<[u8]>> Entry<Raw> {
+    pub(super) fn parse(raw: Raw) -> Option<Self> {
+        let [VERSION, 0 | 1, numbers @ ..] = raw.as_ref().get(..HEADER)? else { return None };
         let mut numbers = numbers;
         let (_stamp, fresh_until, stale_until) =
             (numbers.get_u64(), numbers.get_u64(), numbers.get_u64());
@@ -65,7 +67,8 @@ impl Entry {
     }
 
     pub(super) fn value(&self) -> Option<&[u8]> {
-        (self.raw[1] == 1).then(|| &self.raw[HEADER..])
+        let raw = self.raw.as_ref();
+        (raw[1] == 1).then(|| &raw[HEADER..])
     }
 
     /// XFetch: the nearer the expiry and the slower the load, the likelier a read is to refresh.

@@ -6,7 +6,7 @@ use redis::RedisResult;
 
 use super::{
     Cache, CacheError, Cached, OWNER, Source,
-    copies::{Copy, Mark},
+    copies::Mark,
     entry::{self, Entry, unix_ms},
     flight::{Flights, Need},
     load::Loader,
@@ -27,19 +27,18 @@ impl<T: 'static> Cache<T> {
     #[inline]
     pub(super) fn find_near(&self, key: &str, now: Instant) -> Option<Finding<T>> {
         let state = &*self.core.state;
-        let kept = |copy: &Copy| Some((Entry::parse(copy.bytes.clone())?, copy.read));
-        let (entry, read) = state.copies.with_near((OWNER, key.as_bytes()), (now, None), kept)?;
-        let now = Some(unix_ms()).filter(|&now| now < entry.fresh_until)?;
-        let answer = Cached { value: self.decode(&entry).ok()?, source: Source::Near };
-        state.counts.near_hits.add(1);
-        if !entry.wants_refresh(now, state.settings.early_refresh) {
-            return Some(Finding::Answer(answer));
-        }
-        let (mark, seen) = (state.copies.mark(key.as_bytes()), entry::identity(&entry.raw));
-        Some(Finding::Ageing(
-            answer,
-            Need { key: key.into(), mark, seen, looked: Some((read, None)) },
-        ))
+        state.copies.with_near((OWNER, key.as_bytes()), (now, None), |copy| {
+            let entry = Entry::parse(&copy.bytes)?;
+            let now = Some(unix_ms()).filter(|&now| now < entry.fresh_until)?;
+            let answer = Cached { value: self.decode(&entry).ok()?, source: Source::Near };
+            state.counts.near_hits.add(1);
+            if !entry.wants_refresh(now, state.settings.early_refresh) {
+                return Some(Finding::Answer(answer));
+            }
+            let (mark, seen) = (state.copies.mark(key.as_bytes()), entry::identity(entry.raw));
+            let looked = Some((copy.read, None));
+            Some(Finding::Ageing(answer, Need { key: key.into(), mark, seen, looked }))
+        })
     }
 
     /// Reads one key. With a local copy at hand, Redis gets only `local_after` to answer.
@@ -124,7 +123,7 @@ impl<T: 'static> Cache<T> {
         }
     }
 
-    fn decode(&self, entry: &Entry) -> Result<Option<T>, CacheError> {
+    fn decode(&self, entry: &Entry<impl AsRef<[u8]>>) -> Result<Option<T>, CacheError> {
         entry.value().map(|bytes| self.codec.decode(bytes)).transpose().map_err(CacheError::codec)
     }
 
