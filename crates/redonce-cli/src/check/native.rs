@@ -45,14 +45,20 @@ pub(super) fn check(path: &Path) -> anyhow::Result<Checked> {
             "",
         );
     }
-    if let Err(problem) = crate::proxy::check_settings(&text, &config) {
-        report.error(
+    match crate::proxy::check_settings(&text, &config) {
+        Ok(risks) => {
+            for risk in risks {
+                let place = at(internal::line_of(&config, "proxy"), "[proxy]");
+                report.warning(risk.id, place, risk.message, risk.why, risk.fix);
+            }
+        }
+        Err(problem) => report.error(
             "invalid-setting",
             at(problem.line, "[proxy]"),
             problem.message,
             "The proxy does not start with this file.",
             "",
-        );
+        ),
     }
     for name in ["default"].into_iter().chain(config.pool_names().filter(|&name| name != "default"))
     {

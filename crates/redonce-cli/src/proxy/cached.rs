@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use redonce::internal::{
     Answer,
     cached::{Caller, Found, Reads, Writes},
@@ -58,6 +59,8 @@ pub(super) struct Turn<'a, S> {
     pub(super) backend: &'a mut Backend,
     pub(super) state: &'a ClientState,
     pub(super) cache: &'a Caller,
+    /// The token of the leases that the commands which came with these have taken.
+    pub(super) leased: &'a mut Option<Bytes>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Turn<'_, S> {
@@ -80,7 +83,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Turn<'_, S> {
             |it: &Command<'_>| is_write(it) && it.args().iter().any(|word| cache.covers(word));
         if reads.is_open() && !behind.iter().any(stores) {
             let alone = commands.len() == 1 && behind.is_empty() && !self.connection.has_input();
-            self.connection.unless(pin!(reads.hold(alone)), stores).await?;
+            self.connection.unless(pin!(reads.hold(alone, self.leased.clone())), stores).await?;
+            *self.leased = self.leased.take().or_else(|| reads.token());
         }
         reads.hand_over();
 

@@ -147,7 +147,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         let commands: Vec<_> =
             requests.iter().map(|request| Command::new(resp::words(request))).collect();
         // One failed login stands for these requests, or each would wait out an outage in turn.
-        let (mut done, mut changed, mut denial) = (0, false, None);
+        let (mut done, mut changed, mut denial, mut leased) = (0, false, None, None);
         while done < commands.len() {
             let backlog = self.connection.backlog_limit();
             if self.connection.unsent() > backlog {
@@ -162,7 +162,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                     changed = true;
                     self.step(rest, &requests[done], &mut denial).await?
                 }
-                count => self.call(rest.split_at(count)).await?,
+                count => self.call(rest.split_at(count), &mut leased).await?,
             };
             poll_fn(|cx| Poll::Ready(self.pass_notices(cx))).await?;
         }
@@ -194,6 +194,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     async fn call(
         &mut self,
         (commands, behind): (&[Command<'_>], &[Command<'_>]),
+        leased: &mut Option<Bytes>,
     ) -> Result<usize, Ending> {
         let Self { connection, state, backend, .. } = self;
         let answers = match (backend.gateway(), commands) {
@@ -202,7 +203,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
                 match cached::near_hits(cache, commands) {
                     hits if hits.is_empty() => {
                         let cache = &cache.clone();
-                        let turn = cached::Turn { connection, backend, state, cache };
+                        let turn = cached::Turn { connection, backend, state, cache, leased };
                         Box::pin(turn.run(commands, behind)).await?
                     }
                     hits => hits,

@@ -261,6 +261,13 @@ where
 }
 
 /// Checks the `[proxy]` table of a file.
-pub(crate) fn check_settings(text: &str, config: &Config) -> Result<(), settings::Problem> {
-    Settings::from_toml(text, config).map(drop)
+pub(crate) fn check_settings(
+    text: &str,
+    config: &Config,
+) -> Result<Vec<settings::Risk>, settings::Problem> {
+    Ok(Settings::from_toml(text, config)?
+        .cached
+        .iter()
+        .filter_map(settings::Cached::risk)
+        .collect())
 }

@@ -134,6 +134,27 @@ impl Cached {
         let (key, _, least) = limits.into_iter().find(is_beyond)?;
         Some(format!("`{key}` of the cached prefix `{prefix}` must be from {least}ms to 24h"))
     }
+
+    /// What is allowed and yet likely to hurt.
+    pub(super) fn risk(&self) -> Option<Risk> {
+        if self.prefix.is_empty() {
+            return Some(Risk {
+                id: "caches-everything",
+                message: "a cached prefix is empty, so every key counts as a cache".into(),
+                why: "A read of a missing lock or session is held, and in an outage may be old.",
+                fix: "name only the keys that you can load again",
+            });
+        }
+        (!self.max_wait.is_zero() && self.max_wait <= self.lease).then(|| Risk {
+            id: "wait-within-lease",
+            message: format!(
+                "`max_wait` of the cached prefix `{}` is not above its `lease`",
+                self.prefix.escape_debug()
+            ),
+            why: "Behind a slow or lost loader, all who wait give up and load at once.",
+            fix: "raise `max_wait`, and the client's timeout above that",
+        })
+    }
 }
 
 impl From<Cached> for Rule {
@@ -184,8 +205,16 @@ impl Default for Settings {
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let form = |_| Error::custom(r#"write a duration with its unit, such as "10s""#);
-    humantime::parse_duration(&String::deserialize(from)?).map_err(form)
+    let time = String::deserialize(from).ok().and_then(|it| humantime::parse_duration(&it).ok());
+    time.ok_or_else(|| Error::custom(r#"write a duration with its unit, such as "10s""#))
+}
+
+/// A warning for `redonce check`.
+pub(crate) struct Risk {
+    pub(crate) id: &'static str,
+    pub(crate) message: String,
+    pub(crate) why: &'static str,
+    pub(crate) fix: &'static str,
 }
 
 /// What is wrong in `[proxy]`.
@@ -204,7 +233,9 @@ impl Settings {
         }
         let File { proxy } = toml::from_str(text).map_err(|error| Problem {
             line: error.span().map(|span| text[..span.start].matches('\n').count() + 1),
-            message: format!("in [proxy]: {}", error.message()),
+            message: format!("in [proxy]: {}", error.message())
+                .replace("expected a sequence", "expected a list: write its name in [[ and ]]")
+                .replace("expected usize", "expected a whole number with no unit"),
         })?;
         let problem =
             |message| Err(Problem { line: redonce::internal::line_of(config, "proxy"), message });

@@ -66,6 +66,8 @@ fn each_risk_is_a_finding_with_its_line_and_its_exit_code() {
         ("backoff.jitter = 'none'", "no-jitter", 0),
         ("backoff.max = '1h'", "no-cap", 0),
         ("breaker.enabled = false", "no-breaker", 0),
+        ("proxy.cached = [{ prefix = '' }]", "caches-everything", 0),
+        ("proxy.cached = [{ prefix = 'c:', lease = '10s' }]", "wait-within-lease", 0),
         ("timeouts.deadline = '1200ms'", "no-room-to-settle", 0),
         ("timeouts = { command = '1s', deadline = '1s' }", "no-room-to-settle", 1),
         ("timeouts.comand = '1s'", "unknown-key", 1),

@@ -211,6 +211,42 @@ async fn a_pools_connection_is_held_behind_its_own_lease_until_the_loader_may_ne
 }
 
 #[tokio::test]
+async fn pipelines_that_miss_the_same_keys_in_another_order_do_not_wait_for_each_other() {
+    let server = Server::start();
+    let proxy = caching(&server.url(), STEADY);
+    let mut loader = proxy.client();
+    assert_eq!(loader.ask("GET c:slow"), NIL);
+    // `SELECT` stands for whatever cuts a pipeline into parts, such as large replies.
+    let mut first = held(&proxy, "GET c:a; SELECT 0; GET c:slow; SELECT 0; GET c:b").await;
+    let mut second = held(&proxy, "GET c:b; SELECT 0; GET c:a").await;
+
+    loader.ask("SET c:slow row");
+
+    assert_eq!([(); 5].map(|()| first.read()), [NIL, "+OK", "$3 row", "+OK", NIL]);
+    first.ask("SET c:a 1");
+    assert_eq!([(); 3].map(|()| second.read()), [NIL, "+OK", "$1 1"]);
+}
+
+#[tokio::test]
+async fn a_silent_server_leaves_time_to_share_a_load_within_the_deadline() {
+    let server = Server::start();
+    let rule = "timeouts.deadline = '6s'\n[[proxy.cached]]\nprefix = 'c:'\nlease = '10m'";
+    let proxy = Sidecar::start(&server.url(), rule);
+    let [mut one, mut other, mut third] = [(); 3].map(|()| proxy.client());
+    assert_eq!([&mut one, &mut other, &mut third].map(|it| it.ask("GET x")), [NIL; 3]);
+    server.freeze();
+
+    one.send("GET c:k");
+    other.send("GET c:k");
+    eventually("one is held", || proxy.metric("redonce_cache_shared_waits") == 1).await;
+    third.send("SET c:k row");
+
+    let mut replies = [one.read(), other.read()];
+    replies.sort();
+    assert_eq!(replies, [NIL, "$3 row"]);
+}
+
+#[tokio::test]
 async fn no_login_is_answered_from_anothers_copy() {
     let server = Server::builder()
         .config("user ann on >a ~* +@all")
@@ -368,6 +404,9 @@ fn a_mistake_in_a_rule_is_named() {
     let folder = tempfile::tempdir().unwrap();
     for (rule, cause) in [
         ("prefix = 'c:*'", "leave out the `*`"),
+        ("prefix = 'c:'\nmax_wait = 3", "line 3: in [proxy]: write a duration with its unit"),
+        ("prefix = 'c:'\nlocal_bytes = '64MB'", "a whole number with no unit"),
+        ("prefix = 'c:'\n[proxy.listeners]", "write its name in [[ and ]]"),
         ("near = true", "missing field `prefix`"),
         ("prefix = 'c:'\nwait = '1s'", "unknown field `wait`"),
         ("prefix = 'c:'\nlease = '1ms'", "`lease` of the cached prefix `c:` must be from 10ms"),

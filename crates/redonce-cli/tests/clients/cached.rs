@@ -98,9 +98,9 @@ fn lease_example(program: &str, script: &str, (language, source): (&str, &str)) 
     assert!(read(source).contains(example.unwrap()), "the manual differs from {source}");
 
     let server = Server::start();
-    let proxy = Sidecar::start(&server.url(), RULES);
+    let proxy = Sidecar::start(&server.url(), "[[proxy.cached]]\nprefix = 'product:'");
     assert!(Program::start(&mut client_of(&proxy, program, script)).0.wait().unwrap().success());
-    // The first load fails, and gives its lease up.
+    // The first load fails, and gives its lease up. The second takes longer than a lease.
     assert_eq!((server.get("loads"), server.query::<String>("GET product:42")), (2, "row".into()));
 }
 

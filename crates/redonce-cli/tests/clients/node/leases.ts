@@ -16,20 +16,26 @@ async function getOrLoad(redis: Redis, key: string, load: () => Promise<string>)
       await sleep(detail);
       continue;
     }
-    const value = await load().catch(async (error: unknown) => {
+    const renew = () => redis.call("REDONCE.RENEW", key, detail).catch(console.warn);
+    const renewing = setInterval(() => void renew(), 500);
+    try {
+      const value = await load();
+      await redis.call("REDONCE.FILL", key, detail, value, "EX", 300);
+      return value;
+    } catch (error) {
       await redis.call("REDONCE.RELEASE", key, detail);
       throw error;
-    });
-    await redis.call("REDONCE.FILL", key, detail, value, "EX", 300);
-    return value;
+    } finally {
+      clearInterval(renewing);
+    }
   }
 }
 
 const redis: Redis = new Redis({ host: "127.0.0.1", port });
 
 async function load(): Promise<string> {
-  await sleep(100);
   if ((await redis.incr("loads")) === 1) throw new Error("the first load fails");
+  await sleep(2500);
   return "row";
 }
 

@@ -15,9 +15,13 @@ async def get_or_load(redis: Redis, key: str, load: Callable[[], Awaitable[bytes
         if kind == b"wait":
             await asyncio.sleep(detail / 1000)
             continue
+        loading = asyncio.ensure_future(load())
         try:
-            value = await load()
+            while not (await asyncio.wait([loading], timeout=0.5))[0]:
+                await redis.execute_command("REDONCE.RENEW", key, detail)
+            value = loading.result()
         except BaseException:
+            loading.cancel()
             await redis.execute_command("REDONCE.RELEASE", key, detail)
             raise
         await redis.execute_command("REDONCE.FILL", key, detail, value, "EX", 300)
@@ -29,9 +33,9 @@ async def main() -> None:
     redis = Redis(host="127.0.0.1", port=int(sys.argv[1]), single_connection_client=True)
 
     async def load() -> bytes:
-        await asyncio.sleep(0.1)
         if await redis.incr("loads") == 1:
             raise LookupError
+        await asyncio.sleep(2.5)
         return b"row"
 
     callers = (get_or_load(redis, "product:42", load) for _ in range(200))

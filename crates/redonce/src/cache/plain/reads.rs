@@ -175,8 +175,9 @@ impl<'a> Reads<'a> {
     }
 
     /// Returns when each missing key has a value or the caller has its lease, or after `max_wait`.
-    /// A connection that sends one command at a time is `alone`.
-    pub async fn hold(&mut self, alone: bool) {
+    /// A connection that sends one command at a time is `alone`. `earlier` is the token of the
+    /// leases that an earlier part of its pipeline took.
+    pub async fn hold(&mut self, alone: bool, earlier: Option<Bytes>) {
         let (caller, mut seats, mut wait) = (self.caller, Vec::new(), Duration::MAX);
         for want in self.wants.iter_mut().filter(|want| want.is_open()) {
             match want.section.rule.max_wait {
@@ -187,12 +188,21 @@ impl<'a> Reads<'a> {
                 }
             }
         }
+        let last = clock::after(self.began, wait.max(caller.client.options.deadline));
         self.began = clock::now();
-        let end = self.pass_own_leases(alone, clock::after(self.began, wait)).await;
-        if clock::until(end, self.wait(end)).await.is_none() {
+        let end = self.pass_own_leases(alone, clock::after(self.began, wait).min(last)).await;
+        if clock::until(end, self.wait(end, earlier)).await.is_none() {
             let waiting = self.wants.iter().filter(|want| want.is_open());
             waiting.for_each(|want| want.section.counts.wait_timeouts.add(1));
         }
+    }
+
+    /// The token of the leases that it has taken.
+    pub fn token(&self) -> Option<Bytes> {
+        self.wants.iter().find_map(|want| match &want.found {
+            Found::Lease(token) => Some(token.clone()),
+            _ => None,
+        })
     }
 
     /// Notes that the caller is told nil for each key that has no value, and so will load it.
@@ -205,11 +215,12 @@ impl<'a> Reads<'a> {
         }
     }
 
-    async fn wait(&mut self, end: Instant) {
-        let (token, mut is_first) = (Bytes::from(lease::new_token()), true);
+    async fn wait(&mut self, end: Instant, earlier: Option<Bytes>) {
+        let token = earlier.clone().unwrap_or_else(|| lease::new_token().into());
+        let mut is_first = true;
         loop {
             self.claim(&token, Some(self.caller.number), None).await;
-            self.give_way(&token);
+            self.give_way(&earlier);
             let open: Vec<_> =
                 (0..self.wants.len()).filter(|&at| self.wants[at].is_open()).collect();
             if open.is_empty() {
@@ -218,7 +229,7 @@ impl<'a> Reads<'a> {
                 open.iter().for_each(|&at| self.wants[at].section.counts.shared_waits.add(1));
             }
             let vigil = self.look(&open, true).await;
-            self.give_way(&token);
+            self.give_way(&earlier);
             if self.is_open() && !self.wants.iter().any(|want| want.is_free) {
                 vigil.keep(self.began, end).await;
             }
@@ -251,15 +262,13 @@ impl<'a> Reads<'a> {
         end
     }
 
-    /// In a cluster, two callers can each win some of the same keys. So that they don't wait for
-    /// each other, one that has leases waits only for older ones.
-    fn give_way(&mut self, token: &Bytes) {
-        let has_leases = self.wants.iter().any(|want| matches!(want.found, Found::Lease(_)));
-        if has_leases && self.caller.client.pool.router.is_cluster() {
-            let is_younger =
-                |want: &&mut Want<'_>| matches!(&want.found, Found::Wait(it) if it > token);
-            self.wants.iter_mut().filter(is_younger).for_each(|want| want.settle(Found::Nothing));
-        }
+    /// Two callers can each win some of the same keys: in a cluster, or with a pipeline that runs in
+    /// parts. So that they don't wait for each other, one that has leases waits only for older ones.
+    fn give_way(&mut self, earlier: &Option<Bytes>) {
+        let Some(token) = earlier.clone().or_else(|| self.token()) else { return };
+        let is_younger =
+            |want: &&mut Want<'_>| matches!(&want.found, Found::Wait(it) if *it > token);
+        self.wants.iter_mut().filter(is_younger).for_each(|want| want.settle(Found::Nothing));
     }
 
     /// Claims the keys that are free: in Redis, or while that is down, on this proxy alone.
@@ -374,11 +383,15 @@ async fn read_keys(
     let owner = caller.tenant.owner();
     let can_do_without =
         |key: &&[u8]| section.last_copy(owner, key).is_some() || !caller.is_up(key);
-    let hurries = section.answers_in_outages() && keys.iter().all(can_do_without);
-    let hurry = |options: &mut crate::call::Options| {
-        options.deadline = options.deadline.min(section.rule.local_after)
+    let (rule, deadline) = (&section.rule, caller.client.options.deadline);
+    let patience = match keys.iter().all(can_do_without) {
+        true => rule.local_after,
+        false if rule.max_wait.is_zero() => deadline,
+        // A Redis that is silent must leave time for the load that stands in for it.
+        false => rule.local_after.max(rule.max_wait.max(deadline) / 2),
     };
-    let hurried = hurries.then(|| caller.client.with(hurry));
+    let hurries = section.answers_in_outages() && patience < deadline;
+    let hurried = hurries.then(|| caller.client.with(|options| options.deadline = patience));
     read(hurried.as_ref().unwrap_or(&caller.client), section, &reads, waits).await
 }
 
