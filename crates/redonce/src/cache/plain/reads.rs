@@ -106,7 +106,8 @@ impl Want<'_> {
     }
 }
 
-/// See the [module](self). Each step may be dropped halfway: what is open then counts as missing.
+/// Keys that are read together. Each step may be dropped halfway: what is open then counts as
+/// missing.
 pub struct Reads<'a> {
     caller: &'a Caller,
     /// One for each distinct key.
