@@ -168,8 +168,12 @@ async fn waiters_are_served_oldest_first_and_one_push_can_serve_them_all() {
     }
 
     for (job, worker) in workers.drain(..5).enumerate() {
+        let looks = server.calls("exists");
         server.run(&format!("RPUSH q job-{job:05}"));
+        eventually("the oldest has the job", || worker.is_finished()).await;
         assert_eq!(jobs_in(&worker.await.unwrap().unwrap()), [job as u32]);
+        // Jobs in a row call several waiters at once, and the order among those is open.
+        eventually("the next one has looked", || server.calls("exists") > looks).await;
     }
     server.run(&format!("RPUSH q{}", " job".repeat(36)));
 
