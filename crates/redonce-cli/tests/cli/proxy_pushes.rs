@@ -262,10 +262,11 @@ async fn subscribers_monitors_and_trackers_leave_a_replaced_primary_that_keeps_t
 
     set_up.sentinels()[0].run("SENTINEL FAILOVER main");
     eventually("all three have moved", || {
-        old.run("PUBLISH news stale");
-        new.query::<(String, i64)>("PUBSUB NUMSUB news").1 == 1
+        // A sentinel closes the connections of a server that it reconfigures, a probe's too.
+        old.try_query::<()>("PUBLISH news stale").is_ok()
+            && matches!(new.try_query::<(String, i64)>("PUBSUB NUMSUB news"), Ok((_, 1)))
             && new.calls("monitor") == 1
-            && new.info("tracking_clients").unwrap() == "1"
+            && new.info("tracking_clients").as_deref() == Some("1")
     })
     .await;
 
