@@ -9,18 +9,18 @@ use std::{
 
 use redonce_testkit::{Server, eventually};
 
-use crate::{program::Program, sidecar::Sidecar};
+use crate::{
+    program::{FOLDER, Program, client},
+    sidecar::Sidecar,
+};
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 /// No lease ends by itself here, and only the wait for a `brief:` key does.
 const RULES: &str = "
     [[proxy.cached]]\nprefix = 'product:'\nlease = '10m'\nmax_wait = '10m'
     [[proxy.cached]]\nprefix = 'brief:'\nlease = '10m'\nmax_wait = '1s'";
 
 fn client_of(proxy: &Sidecar, program: &str, script: &str) -> Command {
-    let mut command = Command::new(program);
-    command.current_dir(FOLDER).arg(script).arg(proxy.addr().port().to_string());
-    command
+    client(program, &[script], &proxy.addr().port().to_string())
 }
 
 /// 1,000 callers in four processes, two behind each of two proxies.

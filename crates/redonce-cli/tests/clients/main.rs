@@ -44,10 +44,7 @@ fn sells_out(run: impl FnOnce(&str) -> std::io::Result<bool>) {
 }
 
 fn script(program: &str, args: &[&str]) {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
-    sells_out(|port| {
-        Ok(Command::new(program).current_dir(folder).args(args).arg(port).status()?.success())
-    });
+    sells_out(|port| Ok(program::client(program, args, port).status()?.success()));
 }
 
 #[test]

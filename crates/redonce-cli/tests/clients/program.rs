@@ -2,6 +2,15 @@
 
 use std::process::{Child, Command};
 
+pub(crate) const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
+
+/// Runs a script of this folder against `port`.
+pub(crate) fn client(program: &str, args: &[&str], port: &str) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(FOLDER).args(args).arg(port);
+    command
+}
+
 pub(crate) struct Program(pub(crate) Child);
 
 impl Program {
