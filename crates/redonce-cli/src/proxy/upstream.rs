@@ -159,15 +159,13 @@ impl Upstream {
     async fn verify(&self, access: &Access, retries: Option<u32>) -> Result<(), Denial> {
         let _turn = self.verifying.acquire().await;
         let owner = access.tenant.as_ref().map(|tenant| tenant.owner());
-        let standby = |look: fn(&Standby) -> bool| {
-            let standby = access.standby.as_ref().map(Mutex::lock);
-            standby.is_some_and(|it| it.accepted == owner && look(&it))
-        };
+        let (was_accepted, is_away) = (access.standby.as_ref().map(Mutex::lock))
+            .map_or((false, false), |it| (it.accepted == owner, it.is_away()));
         // Or a crowd that connects again would wait for a silent server, each in its turn.
-        if standby(Standby::is_away) {
+        if was_accepted && is_away {
             return Ok(());
         }
-        let result = match retries.or(standby(|_| true).then_some(0)) {
+        let result = match retries.or(was_accepted.then_some(0)) {
             Some(retries) => internal::verify(&access.client.with_max_retries(retries)).await,
             None => internal::verify(&access.client).await,
         };

@@ -207,6 +207,11 @@ impl Caller {
         Leases { client: &self.client, tenant: &self.tenant }
     }
 
+    /// How long a read may take in all, its wait for a load included.
+    fn longest_read(&self, max_wait: Duration) -> Duration {
+        max_wait.max(self.client.options.deadline)
+    }
+
     /// Whether the server that has `key` answered when it was last asked.
     fn is_up(&self, key: &[u8]) -> bool {
         let router = &self.client.pool.router;

@@ -189,7 +189,7 @@ impl<'a> Reads<'a> {
                 }
             }
         }
-        let last = clock::after(self.began, wait.max(caller.client.options.deadline));
+        let last = clock::after(self.began, caller.longest_read(wait));
         self.began = clock::now();
         let end = self.pass_own_leases(alone, clock::after(self.began, wait).min(last)).await;
         if clock::until(end, self.wait(end, earlier)).await.is_none() {
@@ -380,20 +380,25 @@ async fn read_keys(
         reads.push(Command::new([b"GET", *key]));
         reads.extend(records.get(at).map(|record| Command::new([&b"HMGET"[..], record, b"lease"])));
     }
-    // With a copy at hand, or a server that has just failed, Redis gets only `local_after`.
-    let owner = caller.tenant.owner();
-    let can_do_without =
-        |key: &&[u8]| section.last_copy(owner, key).is_some() || !caller.is_up(key);
-    let (rule, deadline) = (&section.rule, caller.client.options.deadline);
-    let patience = match keys.iter().all(can_do_without) {
-        true => rule.local_after,
-        false if rule.max_wait.is_zero() => deadline,
-        // A Redis that is silent must leave time for the load that stands in for it.
-        false => rule.local_after.max(rule.max_wait.max(deadline) / 2),
-    };
-    let hurries = section.answers_in_outages() && patience < deadline;
-    let hurried = hurries.then(|| caller.client.with(|options| options.deadline = patience));
+    let hurried = patience(caller, section, &keys)
+        .filter(|&time| time < caller.client.options.deadline)
+        .map(|time| caller.client.with(|options| options.deadline = time));
     read(hurried.as_ref().unwrap_or(&caller.client), section, &reads, waits).await
+}
+
+/// How long Redis has to answer for `keys` before the proxy does without it, if it can.
+fn patience(caller: &Caller, section: &Section, keys: &[&[u8]]) -> Option<Duration> {
+    if !section.answers_in_outages() {
+        return None;
+    }
+    let (rule, owner) = (&section.rule, caller.tenant.owner());
+    // With a copy at hand, or a server that has just failed, Redis gets only `local_after`.
+    if keys.iter().all(|key| section.last_copy(owner, key).is_some() || !caller.is_up(key)) {
+        return Some(rule.local_after);
+    }
+    // A Redis that is silent must leave time for the load that stands in for it.
+    let half = caller.longest_read(rule.max_wait) / 2;
+    (!rule.max_wait.is_zero()).then(|| half.max(rule.local_after))
 }
 
 async fn read(
