@@ -9,7 +9,7 @@ use crate::{
     config::{Config, ConfigError},
     env::Thread,
     observe::Stats,
-    stock::Deduction,
+    stock::{Deduction, Deductions},
 };
 
 /// A blocking [`Client`](crate::Client), for `redis::Commands`. Clones share its connections and
@@ -72,6 +72,15 @@ impl Client {
         request_id: impl AsRef<str>,
     ) -> RedisResult<Deduction> {
         self.wait(self.inner.deduct(key, amount, request_id))
+    }
+
+    /// See [`Client::deduct_all`](crate::Client::deduct_all).
+    pub fn deduct_all(
+        &self,
+        items: &[(impl AsRef<[u8]>, i64)],
+        request_id: impl AsRef<str>,
+    ) -> RedisResult<Deductions> {
+        self.wait(self.inner.deduct_all(items, request_id))
     }
 
     /// See [`Client::warm_up`](crate::Client::warm_up).

@@ -201,21 +201,6 @@ impl Client {
             None => Ok(reply),
         }
     }
-
-    /// Runs one of redonce's own scripts.
-    pub(crate) async fn run_script(
-        &self,
-        source: &str,
-        keys: &[&[u8]],
-        args: &[&[u8]],
-    ) -> RedisResult<Bytes> {
-        self.pool.scripts.trust(source);
-        self.run(
-            &[&[b"EVAL", source.as_bytes(), keys.len().to_string().as_bytes()], keys, args]
-                .concat(),
-        )
-        .await
-    }
 }
 
 impl fmt::Debug for Client {

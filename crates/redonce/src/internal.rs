@@ -3,7 +3,7 @@
 //! | For | Use |
 //! |---|---|
 //! | The proxy's logins | [`Login`], [`log_in`], [`verify`] |
-//! | Calls as RESP bytes, on the client's own path | [`Gateway`] |
+//! | Calls as RESP bytes, on the client's own path | [`Gateway`], [`Order`] |
 //! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
 //! | `[[proxy.cached]]` | `cached` |
 //! | Settings, and the live check | [`sidecar_config`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
@@ -33,6 +33,7 @@ use crate::{
 pub use crate::{
     dedicated::topics::{Delivery, Topic, TopicKind},
     error::NoReply,
+    stock::Order,
 };
 
 /// The server's reply, which may be its error, or why there is none.
@@ -127,6 +128,11 @@ impl Gateway {
     /// The same, with an idempotency key.
     pub fn idempotent(&self, id: &str) -> Self {
         Self(self.0.idempotent(id))
+    }
+
+    /// The words of the command that runs `order`.
+    pub fn words_of(&self, order: &Order<'_>) -> Vec<Vec<u8>> {
+        self.0.words_of(order)
     }
 
     /// The user that it logs in as.

@@ -75,4 +75,4 @@ pub use redonce_core::{
     choice::UnknownName,
 };
 pub use retry::Retry;
-pub use stock::Deduction;
+pub use stock::{Deduction, Deductions};

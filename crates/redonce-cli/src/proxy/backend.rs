@@ -23,6 +23,7 @@ use super::{
     report::{Report, may_have_written},
     roster::Peer,
     state::{Change, ClientState, Step, Transaction},
+    stock,
     upstream::Access,
     watch::Watcher,
 };
@@ -33,6 +34,7 @@ struct Admission {
     gateway: Gateway,
     access: Arc<Access>,
     cache: Option<Arc<Caller>>,
+    requester: Option<Arc<Caller>>,
 }
 
 pub(super) struct Backend {
@@ -64,6 +66,11 @@ impl Backend {
         self.admission.as_ref()?.cache.as_ref()
     }
 
+    /// The same, for its lease commands.
+    pub(super) fn requester(&self) -> Option<&Arc<Caller>> {
+        self.admission.as_ref()?.requester.as_ref()
+    }
+
     /// Call it before `commands` are sent, and drop it when they are answered.
     fn writes<'a>(&self, commands: &[Command<'a>], singly: bool) -> Option<Writes<'a>> {
         self.cache().map(|cache| Writes::begin(cache, commands, singly))
@@ -91,13 +98,17 @@ impl Backend {
 
     async fn judge(&mut self, login: &Login, afresh: bool) -> Result<Admission, Denial> {
         let Listening { proxy, listener } = &*self.listening;
+        if listener.password.is_some() && !login.lent {
+            return Err(Denial::Rejected("NOAUTH Authentication required.".into()));
+        }
         let access = proxy.upstream.log_in(login, afresh).await?;
         let client = access.client.pool(&listener.pool).map_err(frame::refusal)?;
         // The connection keeps its leases through an `AUTH` or `HELLO` that changes nothing.
         let same = self.admission.as_ref().filter(|before| Arc::ptr_eq(&before.access, &access));
-        let new = || access.tenant.as_ref().map(|tenant| tenant.caller(&client));
+        let new = || access.tenant.as_ref()?.caller(&client);
         let cache = same.map_or_else(new, |before| before.cache.clone());
-        Ok(Admission { gateway: Gateway::new(client), access, cache })
+        let requester = access.tenant.as_ref().map(|tenant| tenant.requester(&client));
+        Ok(Admission { gateway: Gateway::new(client), access, cache, requester })
     }
 
     /// Takes the client's feeds along to `admission`. Nothing changes if that fails.
@@ -159,6 +170,12 @@ impl Backend {
                 return Ok(Report { wrote: may_have_written(command, &answer), ..answer.into() });
             }
             Step::Once => return self.once(&command.args()[1..]).await,
+            Step::Deduct => return self.deduct(&command.args()[1..]).await,
+            Step::Metrics if command.args().len() > 1 => Ok(frame::wrong_arity("redonce.metrics")),
+            Step::Metrics => match &self.listening.proxy.metrics {
+                Some(metrics) => Ok(frame::bulk(metrics.render().as_bytes())),
+                None => Err(frame::refusal("the proxy keeps metrics only with --admin")),
+            },
             Step::Info => self.gateway()?.command(command).await.map(as_standalone),
             Step::Vet => {
                 let verdict = self.vet(command, state.login()).await;
@@ -257,11 +274,33 @@ impl Backend {
             let name = frame::quoted(inner[0]);
             return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
         }
-        let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
-        let (gateway, commands) = (gateway.idempotent(id).on_primary(), [command.clone()]);
-        let answer = as_one(self.writes(&commands, false), gateway.command(&command)).await;
-        self.feeds.catch_up().await;
+        let answer = self.call_once(id, &command).await;
         Ok(Report { wrote: may_have_written(&command, &answer), ..answer.into() })
+    }
+
+    /// `REDONCE.DEDUCT id key amount [key amount …]`
+    async fn deduct(&mut self, args: &[&[u8]]) -> Result<Report, NoReply> {
+        let (id, order) = match stock::parse(args) {
+            Ok(parts) => parts,
+            Err(error) => return Ok(Ok(error).into()),
+        };
+        let words = self.gateway()?.words_of(&order);
+        let command = Command::new(words.iter().map(Vec::as_slice));
+        let answer = self.call_once(id, &command).await.map(|reply| stock::reply(&order, reply));
+        Ok(Report { wrote: may_have_written(&command, &answer), ..answer.into() })
+    }
+
+    async fn call_once(&mut self, id: &[u8], command: &Command<'_>) -> Answer {
+        let (gateway, commands) = (self.under(id)?, std::slice::from_ref(command));
+        let answer = as_one(self.writes(commands, false), gateway.command(command)).await;
+        self.feeds.catch_up().await;
+        answer
+    }
+
+    /// The way to Redis for a call with the idempotency key `id`.
+    fn under(&self, id: &[u8]) -> Result<Gateway, NoReply> {
+        let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
+        Ok(self.gateway()?.idempotent(id).on_primary())
     }
 
     /// Asks the server whether it would take `command`. A yes is remembered.
@@ -319,10 +358,11 @@ impl Backend {
 
     async fn exec(&mut self, transaction: Transaction, state: &mut ClientState) -> Report {
         let all: Vec<_> = transaction.commands().collect();
-        let body: Vec<_> =
-            all.iter().filter(|command| !kinds::is_answered_here(command)).cloned().collect();
+        let ids: Vec<_> = all.iter().filter_map(kinds::transaction_id).collect();
+        let is_sent = |it: &&Command<'_>| !kinds::is_answered_here(it) && !kinds::is_once(it);
+        let body: Vec<_> = all.iter().filter(is_sent).cloned().collect();
         let writes = self.writes(&body, false);
-        let commit = self.commit(&body, transaction.watched.as_deref(), state.login());
+        let commit = self.commit(&body, &ids, transaction.watched.as_deref(), state.login());
         let mut answer = as_one(writes, commit).await;
         self.unwatch().await;
         let ran = answer.as_ref().ok().and_then(resp::elements);
@@ -335,6 +375,7 @@ impl Backend {
             for command in &all {
                 merged.push(match state.about_itself(command) {
                     Some(reply) => reply,
+                    None if kinds::is_once(command) => OK,
                     None if kinds::is_answered_here(command) => {
                         let answer = self.ask_roster(command, state).await;
                         answer.unwrap_or_else(|failure| frame::failure(&failure))
@@ -351,6 +392,7 @@ impl Backend {
     async fn commit(
         &mut self,
         body: &[Command<'_>],
+        ids: &[&[u8]],
         watched: Option<&[u8]>,
         login: &Login,
     ) -> Answer {
@@ -367,7 +409,14 @@ impl Backend {
         }
 
         let answer = async {
-            let gateway = self.gateway()?.clone();
+            let gateway = match ids {
+                [] => self.gateway()?.clone(),
+                [id] if watched.is_none() && !selects => self.under(id)?,
+                [_] => {
+                    return Err(frame::refusal("a transaction with an id can't WATCH or SELECT"));
+                }
+                _ => return Err(frame::refusal("a transaction can have only one id")),
+            };
             check_one_slot(&gateway, watched, body)?;
             match self.watcher.take() {
                 Some(watcher) => watcher.exec(login, body).await,

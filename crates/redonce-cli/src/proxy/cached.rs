@@ -1,6 +1,6 @@
-//! `[[proxy.cached]]`: `GET` and `MGET` through the cache, and the lease commands.
+//! `[[proxy.cached]]`: `GET` and `MGET` through the cache.
 
-use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashSet, pin::pin};
 
 use bytes::Bytes;
 use redonce::internal::{
@@ -14,12 +14,9 @@ use super::{
     backend::Backend,
     connection::{Connection, Ending},
     frame,
-    kinds::{self, is_write},
+    kinds::is_write,
     state::ClientState,
 };
-
-/// The longest lease that a client may ask for.
-const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
 /// The replies to as many of `commands`, from the first on, as near copies have.
 pub(super) fn near_hits(cache: &Caller, commands: &[Command<'_>]) -> Vec<Answer> {
@@ -124,101 +121,4 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Turn<'_, S> {
         }
         Some(Ok(if is_get { values.pop()? } else { frame::array(&values) }))
     }
-}
-
-/// A lease command whose arguments are valid.
-enum Ask<'a> {
-    Lease(&'a [u8], Option<Duration>),
-    Fill((&'a [u8], &'a [u8]), &'a [u8], Option<Duration>),
-    Renew((&'a [u8], &'a [u8]), Option<Duration>),
-}
-
-impl<'a> Ask<'a> {
-    /// The error is the command's answer.
-    fn parse(cache: Option<&Caller>, command: &Command<'a>) -> Result<Self, Answer> {
-        let error = |text: String| Ok(frame::error(text));
-        let time = |word: &[u8], unit: u32| {
-            let number = frame::number(word).and_then(|it| u64::try_from(it).ok());
-            let time = number.filter(|it| (1..1 << 40).contains(it)).map(Duration::from_millis);
-            time.map(|time| time * unit)
-                .ok_or_else(|| error("ERR the time must be a whole number above zero".into()))
-        };
-        let lease = |words: &[&[u8]]| match words.first().map(|word| time(word, 1)).transpose()? {
-            Some(time) if time > LONGEST_LEASE => {
-                Err(error(format!("ERR a lease may last {} ms at most", LONGEST_LEASE.as_millis())))
-            }
-            time => Ok(time),
-        };
-        let name = String::from_utf8_lossy(command.args()[0]).to_lowercase();
-        let ask = match (&*name, &command.args()[1..]) {
-            ("redonce.lease", [key, ms @ ..]) if ms.len() <= 1 => Self::Lease(key, lease(ms)?),
-            ("redonce.renew", [key, token, ms @ ..]) if ms.len() <= 1 => {
-                Self::Renew((key, token), lease(ms)?)
-            }
-            ("redonce.release", [key, token]) => Self::Renew((key, token), Some(Duration::ZERO)),
-            ("redonce.fill", [key, token, value]) => Self::Fill((key, token), value, None),
-            ("redonce.fill", [key, token, value, unit, ttl]) => {
-                let unit = match &unit.to_ascii_lowercase()[..] {
-                    b"ex" => 1000,
-                    b"px" => 1,
-                    _ => return Err(error("ERR syntax error".into())),
-                };
-                Self::Fill((key, token), value, Some(time(ttl, unit)?))
-            }
-            _ => return Err(Ok(frame::wrong_arity(&name))),
-        };
-        match cache.is_some_and(|cache| cache.covers(command.args()[1])) {
-            true => Ok(ask),
-            false => {
-                Err(Err(frame::refusal("the key has none of the prefixes in [[proxy.cached]]")))
-            }
-        }
-    }
-}
-
-/// Answers the lease command that `commands` start with, and any that can go with it.
-pub(super) async fn lease_commands(
-    cache: Option<&Arc<Caller>>,
-    commands: &[Command<'_>],
-    resp3: bool,
-) -> Vec<Answer> {
-    let parse = |command| Ask::parse(cache.map(|it| &**it), command);
-    let done = match (parse(&commands[0]), cache) {
-        (Err(answer), _) => return vec![answer],
-        (Ok(_), None) => return Vec::new(),
-        (Ok(Ask::Fill(lease, value, ttl)), Some(cache)) => {
-            Writes::fill(cache, lease, value, ttl).await
-        }
-        (Ok(Ask::Renew(lease, time)), Some(cache)) => Writes::renew(cache, lease, time).await,
-        (Ok(Ask::Lease(_, time)), Some(cache)) => {
-            let alike = |command| match kinds::is_about_leases(command).then(|| parse(command)) {
-                Some(Ok(Ask::Lease(key, its_time))) if its_time == time => Some(key),
-                _ => None,
-            };
-            let keys: Vec<_> = commands.iter().map_while(alike).collect();
-            return lease(cache, &keys, time, resp3).await;
-        }
-    };
-    vec![done.map(|done| done.map_or_else(|error| error, |done| frame::integer(u8::from(done))))]
-}
-
-async fn lease(cache: &Caller, keys: &[&[u8]], time: Option<Duration>, resp3: bool) -> Vec<Answer> {
-    let mut reads = Reads::begin(cache, keys.iter().copied()).await;
-    if reads.is_open() {
-        reads.lease(time).await;
-    }
-    let (pair, mut lent) = (|word, it| frame::array(&[frame::bulk(word), it]), HashSet::new());
-    let answer = |&key| {
-        Ok(match reads.found(key) {
-            Found::Reply(error) if resp::error_text(&error).is_some() => error,
-            Found::Reply(value) => pair(&b"value"[..], value),
-            Found::Failed(failure) => return Err(failure),
-            Found::Nothing => resp::nil_array(resp3),
-            Found::Lease(token) if lent.insert(key) => pair(b"lease", frame::bulk(&token)),
-            Found::Lease(_) | Found::Wait(_) => {
-                pair(b"wait", frame::integer(reads.pause(key).as_millis()))
-            }
-        })
-    };
-    keys.iter().map(answer).collect()
 }

@@ -23,7 +23,7 @@ use super::{
     backend::Backend,
     cached,
     connection::{Connection, Ending},
-    frame,
+    frame, leases,
     report::{Notice, Report, may_have_written},
     request::Fatal,
     settings::OnFailure,
@@ -52,11 +52,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     pub(super) fn new(stream: S, addresses: [String; 2], listening: Arc<Listening>) -> Self {
         let Listening { proxy, listener } = &*listening;
         let member = proxy.roster.join(addresses);
-        let (peer, login) =
-            (member.peer.clone(), proxy.upstream.first_login(listener.lend_credentials));
+        let lent = listener.lend_credentials && listener.password.is_none();
+        let (peer, login) = (member.peer.clone(), proxy.upstream.first_login(lent));
         Self {
             connection: Connection::new(stream, member, proxy.settings.max_request_bytes),
-            state: ClientState::new(peer.id, login),
+            state: ClientState::new(peer.id, login, listener.password.clone()),
             on_failure: listener.on_failure,
             backend: Backend::new(listening, peer),
             burst_wrote: false,
@@ -262,7 +262,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             Step::Lease => {
                 let commands =
                     if state.is_muted() { &commands[..1] } else { window.admit(commands) };
-                let work = cached::lease_commands(backend.cache(), commands, state.login().resp3);
+                let work = leases::answer(backend.requester(), commands, state.login().resp3);
                 let answers = connection.during(Box::pin(work).as_mut()).await?;
                 let count = self.deliver(commands, answers)?;
                 self.state.done();

@@ -2,6 +2,8 @@
 
 use redonce_core::command::{Class, Command, Flags};
 
+const LEASE_COMMANDS: [&str; 7] = ["lease", "fill", "renew", "release", "put", "evict", "clear"];
+
 /// Whether `command` needs nothing but a call, which its neighbours may share.
 pub(super) fn is_plain(command: &Command<'_>, cluster: bool) -> bool {
     let spec = command.spec();
@@ -27,18 +29,29 @@ pub(super) fn is_doubtful(command: &Command<'_>) -> bool {
 }
 
 pub(super) fn is_once(command: &Command<'_>) -> bool {
-    command.spec().has(Flags::UNLISTED) && command.args()[0].eq_ignore_ascii_case(b"redonce.once")
+    own_name(command) == Some("once")
+}
+
+/// The id that `command` gives to the transaction in which it stands.
+pub(super) fn transaction_id<'a>(command: &Command<'a>) -> Option<&'a [u8]> {
+    (is_once(command) && command.args().len() == 2).then(|| command.args()[1])
 }
 
 pub(super) fn is_about_leases(command: &Command<'_>) -> bool {
-    let names = ["redonce.lease", "redonce.fill", "redonce.renew", "redonce.release"];
-    command.spec().has(Flags::UNLISTED)
-        && names.iter().any(|name| command.args()[0].eq_ignore_ascii_case(name.as_bytes()))
+    own_name(command).is_some_and(|name| LEASE_COMMANDS.contains(&name))
 }
 
 /// Whether it is one of the proxy's own commands, which no server has.
 pub(super) fn is_ours(command: &Command<'_>) -> bool {
-    is_once(command) || is_about_leases(command)
+    own_name(command).is_some()
+}
+
+/// What follows `REDONCE.` in the name of such a command, in lower case.
+pub(super) fn own_name(command: &Command<'_>) -> Option<&'static str> {
+    let word = command.args().first().filter(|_| command.spec().has(Flags::UNLISTED))?;
+    let (_, name) = word.split_at_checked(8).filter(|it| it.0.eq_ignore_ascii_case(b"redonce."))?;
+    let mut names = ["once", "deduct", "metrics"].into_iter().chain(LEASE_COMMANDS);
+    names.find(|known| name.eq_ignore_ascii_case(known.as_bytes()))
 }
 
 fn is_client(command: &Command<'_>, subcommands: &[&str]) -> bool {

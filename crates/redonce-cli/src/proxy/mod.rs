@@ -5,6 +5,7 @@
 //! `backend` gets that from Redis. Clients share the `upstream` logins, and meet in the `roster`.
 
 mod admin;
+mod attached;
 mod backend;
 mod cached;
 mod connection;
@@ -12,11 +13,14 @@ mod feeds;
 mod frame;
 mod handler;
 mod kinds;
+mod leases;
+mod password;
 mod report;
 mod request;
 mod roster;
 mod settings;
 mod state;
+mod stock;
 mod tap;
 mod tracking;
 mod upstream;
@@ -30,6 +34,7 @@ use std::{
 
 use anyhow::{Context, anyhow, bail};
 use handler::Handler;
+use metrics_exporter_prometheus::PrometheusHandle;
 use redonce::{Client, Config};
 use roster::Roster;
 use settings::{Bind, Listener, OnFailure, Settings};
@@ -52,11 +57,15 @@ use upstream::Upstream;
 Turn the application's own resending off, and set its timeout above the proxy's deadline.")]
 pub(crate) struct Args {
     /// The server, with the default settings.
-    #[arg(long, env = "REDONCE_URL", hide_env_values = true, required_unless_present = "config")]
+    #[arg(long, env = "REDONCE_URL", hide_env_values = true, required_unless_present_any = ["config", "attached"])]
     url: Option<String>,
     /// A TOML file with the server and the settings.
     #[arg(long, conflicts_with = "url")]
     config: Option<PathBuf>,
+    /// For a program that starts its own proxy. It reads the TOML from standard input, up to a zero
+    /// byte, prints `ready`, and runs until that input is closed, whatever signals it gets.
+    #[arg(long, conflicts_with = "config")]
+    attached: bool,
     /// Where to listen for the default pool: PORT (on loopback), HOST:PORT or unix:PATH.
     #[arg(long)]
     listen: Option<Bind>,
@@ -82,6 +91,7 @@ const GRACE: Duration = Duration::from_secs(1);
 struct Proxy {
     settings: Settings,
     upstream: Upstream,
+    metrics: Option<PrometheusHandle>,
     clients: Arc<Semaphore>,
     roster: Arc<Roster>,
     /// Cancelled when the listeners are to close.
@@ -90,7 +100,11 @@ struct Proxy {
 }
 
 impl Proxy {
-    fn new(config: Config, settings: Settings) -> anyhow::Result<Arc<Self>> {
+    fn new(
+        config: Config,
+        settings: Settings,
+        metrics: Option<PrometheusHandle>,
+    ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             upstream: Upstream::new(Client::new(config)?, &settings),
             clients: Arc::new(Semaphore::new(settings.max_clients)),
@@ -98,6 +112,7 @@ impl Proxy {
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
             settings,
+            metrics,
         }))
     }
 }
@@ -112,7 +127,7 @@ pub(crate) async fn start_caching(
     let file =
         format!("[proxy]\nlisteners = [{{ listen = '0' }}]\ncached = [{{ prefix = {prefix} }}]");
     let settings = Settings::from_toml(&file, &config).map_err(|it| anyhow!(it.message))?;
-    let proxy = Proxy::new(config, settings)?;
+    let proxy = Proxy::new(config, settings, None)?;
     let address = listen(&proxy, proxy.settings.listeners[0].clone().into()).await?;
     Ok((address.parse::<SocketAddr>()?.port(), async move { drain(&proxy).await }))
 }
@@ -125,11 +140,11 @@ struct Listening {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, settings) = settings::load(&args)?;
-    admin::start_logging(args.log);
+    admin::start_logging(args.log, args.attached);
     crate::runtime(settings.threads)?.block_on(async {
-        let metrics = admin::start_metrics(settings.admin.is_some())?;
+        let metrics = admin::start_metrics(settings.admin.is_some() || args.attached)?;
         tracing::info!(settings = config.to_string(), proxy = ?settings, "starting");
-        let proxy = Proxy::new(config, settings)?;
+        let proxy = Proxy::new(config, settings, metrics.clone())?;
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         for listener in &proxy.settings.listeners {
@@ -144,8 +159,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
 
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            ended = attached::serve_parent(), if args.attached => ended?,
+            _ = terminate.recv(), if !args.attached => {}
+            _ = interrupt.recv(), if !args.attached => {}
         }
         tracing::info!("draining");
         let drained = drain(&proxy).await;
@@ -181,6 +197,7 @@ async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<S
                 tokio::net::lookup_host(address).await?.next().context("it has no address")?;
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
+            socket.set_reuseport(proxy.settings.reuse_port)?;
             socket.bind(address)?;
             let socket = Arc::new(socket.listen(4096)?);
             if !address.ip().is_loopback() {

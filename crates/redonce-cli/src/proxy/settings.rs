@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use redonce::{Config, internal::cached::Rule};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::Args;
+use super::{Args, attached, password::Password};
 
 /// Where to listen.
 #[derive(Clone, Debug, Deserialize)]
@@ -69,6 +69,8 @@ pub(super) struct Listener {
     pub(super) pool: String,
     #[serde(default)]
     pub(super) lend_credentials: bool,
+    /// With it, only a client that gives it is served, and is lent the credentials.
+    pub(super) password: Option<Password>,
     #[serde(default)]
     pub(super) on_failure: OnFailure,
 }
@@ -82,6 +84,8 @@ fn default_pool() -> String {
 #[serde(deny_unknown_fields)]
 pub(super) struct Cached {
     prefix: String,
+    #[serde(default)]
+    on_request: bool,
     #[serde(default = "yes")]
     near: bool,
     #[serde(default = "millis::<2000>", deserialize_with = "duration")]
@@ -137,7 +141,9 @@ impl Cached {
 
     /// What is allowed and yet likely to hurt.
     pub(super) fn risk(&self) -> Option<Risk> {
-        if self.prefix.is_empty() {
+        if self.on_request {
+            return None;
+        } else if self.prefix.is_empty() {
             return Some(Risk {
                 id: "caches-everything",
                 message: "a cached prefix is empty, so every key counts as a cache".into(),
@@ -161,6 +167,7 @@ impl From<Cached> for Rule {
     fn from(it: Cached) -> Self {
         Self {
             prefix: it.prefix,
+            on_request: it.on_request,
             near: it.near,
             near_silence: it.near_silence,
             near_age: it.near_age,
@@ -179,6 +186,7 @@ pub(super) struct Settings {
     pub(super) listeners: Vec<Listener>,
     pub(super) cached: Vec<Cached>,
     pub(super) admin: Option<Bind>,
+    pub(super) reuse_port: bool,
     pub(super) threads: usize,
     pub(super) max_clients: usize,
     pub(super) max_logins: usize,
@@ -194,6 +202,7 @@ impl Default for Settings {
             listeners: Vec::new(),
             cached: Vec::new(),
             admin: None,
+            reuse_port: false,
             threads: 1,
             max_clients: 10_000,
             max_logins: 256,
@@ -244,6 +253,9 @@ impl Settings {
         {
             return problem(format!("a listener names the pool `{pool}`: add [pools.{pool}]"));
         }
+        if proxy.listeners.iter().any(|it| it.password.is_some() && !it.lend_credentials) {
+            return problem("a listener's `password` needs `lend_credentials = true`".into());
+        }
         let mut rules = proxy.cached.iter().enumerate();
         if let Some(message) = rules.find_map(|(at, rule)| rule.problem(&proxy.cached[..at])) {
             return problem(message);
@@ -269,6 +281,7 @@ impl Settings {
 
 pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
     let (text, origin) = match (&args.config, &args.url) {
+        _ if args.attached => (attached::read_settings()?, "standard input".into()),
         (Some(path), _) => (crate::text::read_toml(path)?, path.display().to_string()),
         (_, url) => (
             format!("url = {}", toml::Value::from(url.clone().unwrap_or_default())),
@@ -285,6 +298,7 @@ pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
             listen,
             pool: default_pool(),
             lend_credentials: args.lend_credentials,
+            password: None,
             on_failure: args.on_failure.unwrap_or_default(),
         });
     } else if settings.listeners.is_empty() {

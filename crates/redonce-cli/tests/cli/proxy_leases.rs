@@ -1,6 +1,6 @@
 //! The lease commands.
 
-use redonce_testkit::{Fault, Relay, Server, eventually};
+use redonce_testkit::{Cluster, Fault, Relay, Server, eventually};
 
 use crate::{
     proxy_cached::{STEADY, caching},
@@ -127,4 +127,29 @@ fn a_lease_command_that_cant_run_says_why() {
     }
     assert!(plain.client().ask("REDONCE.LEASE c:k").contains("[[proxy.cached]]"));
     assert_eq!(proxy.client().ask("AUTH cy c; REDONCE.LEASE c:k"), "+OK; *-1");
+}
+
+#[test]
+fn on_request_leaves_plain_commands_alone_and_put_evict_and_clear_end_copies_and_loads() {
+    let (server, cluster) = (Server::start(), Cluster::start(3, 0));
+    for url in [server.url(), cluster.url()] {
+        let proxies = [(); 2].map(|()| caching(&url, &format!("on_request = true\n{STEADY}")));
+        let [mut loader, mut other] = proxies.each_ref().map(Sidecar::client);
+
+        for change in ["REDONCE.EVICT c:k", "REDONCE.CLEAR c:*", "REDONCE.CLEAR c:[k]"] {
+            let token = lease(&mut loader, "c:k");
+            assert_eq!(other.ask(&format!("GET c:k; {change}")), "$-1; :0");
+            assert_eq!(loader.ask(&format!("REDONCE.FILL c:k {token} old")), ":0", "{change}");
+        }
+        for value in ["a", "b", "c"] {
+            let replies = loader.ask(&format!("REDONCE.PUT c:k {value} EX 60; REDONCE.LEASE c:k"));
+            assert_eq!(replies, format!("+OK; *2 $5 value $1 {value}"));
+        }
+        assert_eq!(
+            loader.ask("SET c:j 1; SET d 1; REDONCE.CLEAR c:*; GET d"),
+            "+OK; +OK; :2; $1 1"
+        );
+        lease(&mut loader, "c:k");
+        assert!(loader.ask("REDONCE.CLEAR *").contains("[[proxy.cached]]"));
+    }
 }

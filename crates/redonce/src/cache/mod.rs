@@ -13,6 +13,7 @@ mod load;
 mod outlive;
 pub mod plain;
 mod remote;
+mod walk;
 
 use std::{
     collections::{HashMap, HashSet},

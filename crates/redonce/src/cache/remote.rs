@@ -11,6 +11,7 @@ use super::{
     Core,
     entry::{Entry, unix_ms},
     lease::{self, Move, Verdict, strings},
+    walk::{self, Walk},
 };
 use crate::{
     call::{Answer, Reading},
@@ -23,7 +24,6 @@ use crate::{
 
 const SCRIPT: &str = concat!(include_str!("lease.lua"), include_str!("entry.lua"));
 /// How many keys one step of clearing looks at.
-const SCAN_COUNT: &[u8] = b"1000";
 /// From this size on, Lua's copies of an entry cost more than another round trip.
 const LEAST_STAGED: usize = 32 * 1024;
 
@@ -84,26 +84,16 @@ impl Core {
 
     /// Deletes every key of the cache, a part at a time.
     pub(super) async fn delete_all(&self) -> RedisResult<()> {
-        let (client, mut pattern) = (self.client.with(|it| it.shows_own_keys = true), Vec::new());
-        for byte in self.state.prefix.bytes() {
-            pattern.extend(br"*?[]\".contains(&byte).then_some(b'\\').into_iter().chain([byte]));
+        let client = self.client.with(|it| it.shows_own_keys = true);
+        let pattern = [&*walk::literal(&self.state.prefix), b"*"].concat();
+        let mut walk = Walk::new(&client, &pattern);
+        let failed =
+            |answer: Answer| answer.map_or_else(|it| (*it).into(), |it| value::server_error(&it));
+        while let Some(keys) = walk.next().await.map_err(failed)? {
+            let keys = keys.iter().map(|key| &**key);
+            client.run(&[&b"DEL"[..]].into_iter().chain(keys).collect::<Vec<_>>()).await?;
         }
-        pattern.push(b'*');
-        let mut cursor = b"0".to_vec();
-        loop {
-            let page =
-                client.run(&[b"SCAN", &cursor, b"MATCH", &pattern, b"COUNT", SCAN_COUNT]).await?;
-            let mut parts = resp::elements(&page).into_iter().flatten();
-            cursor = parts.next().as_deref().and_then(resp::blob).unwrap_or(b"0").into();
-            let keys: Vec<_> = parts.filter_map(|keys| resp::elements(&keys)).flatten().collect();
-            if !keys.is_empty() {
-                let keys = keys.iter().filter_map(|key| resp::blob(key));
-                client.run(&[&b"DEL"[..]].into_iter().chain(keys).collect::<Vec<_>>()).await?;
-            }
-            if cursor == b"0" {
-                return Ok(());
-            }
-        }
+        Ok(())
     }
 
     /// Makes the changes under `token`, in one round trip to each node, or two with large entries.

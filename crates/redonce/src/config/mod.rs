@@ -4,6 +4,7 @@ mod address;
 mod cache;
 mod error;
 mod file;
+pub(crate) mod pem;
 mod pool;
 mod section;
 mod server;

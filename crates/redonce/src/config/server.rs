@@ -6,6 +6,7 @@ use redonce_core::names;
 
 use super::{
     Address, ConfigBuilder, ConfigError,
+    pem::Pem,
     section::{check, positive, section},
     url::{self, Endpoint},
     value::Secret,
@@ -39,6 +40,9 @@ section! {
         "tls.ca_file" => ca_file: Option<PathBuf> = None;
         "tls.cert_file" => cert_file: Option<PathBuf> = None;
         "tls.key_file" => key_file: Option<PathBuf> = None;
+        "tls.ca" => ca: Option<Secret> = None;
+        "tls.cert" => cert: Option<Secret> = None;
+        "tls.key" => key: Option<Secret> = None;
         "tls.server_name" => server_name: Option<String> = None;
         "sentinel.master" => master: Option<String> = None;
         "sentinel.nodes" => sentinels: Vec<String> = Vec::new(), addresses;
@@ -97,6 +101,8 @@ impl ServerSettings {
         for (key, given) in [
             ("tls.ca_file", self.ca_file.is_some()),
             ("tls.cert_file", self.cert_file.is_some()),
+            ("tls.ca", self.ca.is_some()),
+            ("tls.cert", self.cert.is_some()),
             ("tls.server_name", self.server_name.is_some()),
         ] {
             require(
@@ -105,9 +111,23 @@ impl ServerSettings {
                 "TLS is off: start `url` with rediss://",
             )?;
         }
-        let (cert, key) = (self.cert_file.is_some(), self.key_file.is_some());
-        require(key || !cert, "tls.cert_file", "set `tls.key_file` too")?;
-        require(cert || !key, "tls.key_file", "set `tls.cert_file` too")?;
+        for (key, text, file) in [
+            ("tls.ca", &self.ca, &self.ca_file),
+            ("tls.cert", &self.cert, &self.cert_file),
+            ("tls.key", &self.key, &self.key_file),
+        ] {
+            require(
+                text.is_none() || file.is_none(),
+                key,
+                "its file is set too: keep one of them",
+            )?;
+        }
+        let (cert, key) = (self.cert_pem().map(|it| it.key), self.key_pem().map(|it| it.key));
+        match (cert, key) {
+            (Some(cert), None) => require(false, cert, "set `tls.key_file` too")?,
+            (None, Some(key)) => require(false, key, "set `tls.cert_file` too")?,
+            _ => {}
+        }
 
         let (master, sentinels) = (self.master.is_some(), !self.sentinels.is_empty());
         require(sentinels || !master, "sentinel.master", "list the sentinels in `sentinel.nodes`")?;
@@ -121,6 +141,19 @@ impl ServerSettings {
             require(endpoint.db == 0, "url", "a cluster has only database 0: remove the number")?;
         }
         Ok(endpoint)
+    }
+
+    #[cfg(feature = "tls")]
+    pub(crate) fn ca_pem(&self) -> Option<Pem<'_>> {
+        Pem::of(("tls.ca", &self.ca), ("tls.ca_file", &self.ca_file))
+    }
+
+    pub(crate) fn cert_pem(&self) -> Option<Pem<'_>> {
+        Pem::of(("tls.cert", &self.cert), ("tls.cert_file", &self.cert_file))
+    }
+
+    pub(crate) fn key_pem(&self) -> Option<Pem<'_>> {
+        Pem::of(("tls.key", &self.key), ("tls.key_file", &self.key_file))
     }
 
     /// Whether the nodes or the sentinels speak TLS.
@@ -172,6 +205,12 @@ impl ConfigBuilder {
         "tls.cert_file" => tls_cert_file(PathBuf) cert_file;
         /// A PEM file with the client's private key.
         "tls.key_file" => tls_key_file(PathBuf) key_file;
+        /// The roots to trust as PEM text, in place of a file.
+        "tls.ca" => tls_ca(String) ca Secret;
+        /// The client's certificate chain as PEM text, in place of a file.
+        "tls.cert" => tls_cert(String) cert Secret;
+        /// The client's private key as PEM text, in place of a file.
+        "tls.key" => tls_key(String) key Secret;
         /// The name that the server's certificate must have, in place of its host.
         "tls.server_name" => tls_server_name(String) server_name;
         /// The sentinels' ACL user.

@@ -1,6 +1,6 @@
 //! TLS, through rustls.
 
-use std::{fmt::Display, fs, io, path::Path, sync::Arc};
+use std::{io, sync::Arc};
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
@@ -15,7 +15,7 @@ use tokio_rustls::{
 };
 
 use super::conn::Stream;
-use crate::config::{ConfigError, ServerSettings};
+use crate::config::{ConfigError, ServerSettings, pem::Pem};
 
 #[derive(Clone)]
 pub(super) struct Tls {
@@ -26,13 +26,16 @@ pub(super) struct Tls {
 impl Tls {
     pub(super) fn new(settings: &ServerSettings) -> Result<Self, ConfigError> {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match &settings.ca_file {
-            Some(path) => certificates("tls.ca_file", path)?,
+        roots.add_parsable_certificates(match settings.ca_pem() {
+            Some(ca) => certificates(&ca)?,
             None => rustls_native_certs::load_native_certs().certs,
         });
         if roots.is_empty() {
             let remedy = "found no root certificate to trust: point this at your CA's PEM file";
-            return Err(ConfigError::new("tls.ca_file", remedy));
+            return Err(ConfigError::new(
+                settings.ca_pem().map_or("tls.ca_file", |it| it.key),
+                remedy,
+            ));
         }
 
         let provider = CryptoProvider::get_default().cloned();
@@ -41,19 +44,14 @@ impl Tls {
             .with_safe_default_protocol_versions()
             .map_err(|error| ConfigError::new("url", error.to_string()))?
             .with_root_certificates(roots);
-        let config = match (&settings.cert_file, &settings.key_file) {
-            (Some(chain), Some(path)) => {
-                let key = PrivateKeyDer::from_pem_slice(&read("tls.key_file", path)?)
+        let config = match (settings.cert_pem(), settings.key_pem()) {
+            (Some(chain), Some(key)) => {
+                let der = PrivateKeyDer::from_pem_slice(&key.read()?)
                     // Not the parser's error, which can quote a line of the key.
-                    .map_err(|_| {
-                        unusable("tls.key_file", path, "no private key can be read from it")
-                    })?;
-                builder.with_client_auth_cert(certificates("tls.cert_file", chain)?, key).map_err(
-                    |error| match remedy(&error) {
-                        Some(remedy) => unusable("tls.cert_file", chain, remedy),
-                        None => unusable("tls.key_file", path, error),
-                    },
-                )?
+                    .map_err(|_| key.unusable("no private key can be read from it"))?;
+                builder.with_client_auth_cert(certificates(&chain)?, der).map_err(|error| {
+                    remedy(&error).map_or_else(|| key.unusable(&error), |it| chain.unusable(it))
+                })?
             }
             _ => builder.with_no_client_auth(),
         };
@@ -117,17 +115,7 @@ fn remedy(error: &rustls::Error) -> Option<&'static str> {
     })
 }
 
-fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    let all: Result<_, _> = CertificateDer::pem_slice_iter(&read(key, path)?).collect();
-    all.map_err(|error| unusable(key, path, error))
-}
-
-/// The file without its byte-order mark, which would hide the first `BEGIN` line.
-fn read(key: &str, path: &Path) -> Result<Vec<u8>, ConfigError> {
-    let bytes = fs::read(path).map_err(|error| unusable(key, path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
-}
-
-fn unusable(key: &str, path: &Path, why: impl Display) -> ConfigError {
-    ConfigError::new(key, format!("{} is not a usable PEM file: {why}", path.display()))
+fn certificates(pem: &Pem<'_>) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+    let all: Result<_, _> = CertificateDer::pem_slice_iter(&pem.read()?).collect();
+    all.map_err(|error| pem.unusable(error))
 }

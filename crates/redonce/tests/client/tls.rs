@@ -60,6 +60,24 @@ async fn a_write_runs_once_when_a_reset_strikes_in_the_middle_of_a_long_flush() 
 }
 
 #[tokio::test]
+async fn certificates_can_be_given_as_text_which_is_never_shown() {
+    let folder = tempfile::tempdir().unwrap();
+    issue(folder.path());
+    let (_server, relay) = serve(folder.path());
+    let text = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    let with_texts = |config| {
+        let config = patient(config).tls_ca(text("ca.pem")).tls_server_name("localhost");
+        config.tls_cert(text("leaf.pem")).tls_key(text("leaf.key"))
+    };
+    let client = client(format!("rediss://{}", relay.addr()), with_texts);
+
+    assert_eq!(query::<i64>(&client, "INCR n").await.unwrap(), 1);
+    assert!(!format!("{0} {0:?}", client.config()).contains("BEGIN"));
+    let twice = with_texts(Config::builder("rediss://host")).tls_key_file("leaf.key").build();
+    assert!(twice.unwrap_err().to_string().contains("keep one of them"));
+}
+
+#[tokio::test]
 async fn a_write_runs_once_over_mutual_tls_and_a_wrong_identity_is_named() {
     let [folder, strangers] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     issue(folder.path());

@@ -3,7 +3,9 @@
 use bytes::Bytes;
 use redonce::internal::{Answer, Login};
 
-use crate::proxy::frame;
+use crate::proxy::{frame, password::Password};
+
+const WRONGPASS: &str = "WRONGPASS invalid username-password pair or user is disabled.";
 
 /// A login that a client asks for.
 pub(in crate::proxy) struct Change {
@@ -35,6 +37,19 @@ impl Change {
         Ok(change)
     }
 
+    /// The change on a listener that has its own `password`: only that one logs in.
+    pub(super) fn past(mut self, password: Option<&Password>) -> Result<Self, Answer> {
+        let Some(password) = password else { return Ok(self) };
+        match self.login.credentials.take() {
+            Some((user, given)) if matches!(&*user, "" | "default") && password.is(&given) => {
+                (self.login.lent, self.afresh) = (true, false);
+            }
+            Some(_) => return Err(error(WRONGPASS)),
+            None => {}
+        }
+        Ok(self)
+    }
+
     /// `HELLO version [AUTH user password] [SETNAME name]`
     fn negotiate(&mut self, version: &[u8], mut options: &[&[u8]]) -> Result<(), Answer> {
         self.login.resp3 = match frame::number(version) {
@@ -64,7 +79,7 @@ impl Change {
     fn set_credentials(&mut self, user: Option<&[u8]>, password: &[u8]) -> Result<(), Answer> {
         // In a login an empty name stands for the default user, whom this does not name.
         if user.is_some_and(<[u8]>::is_empty) {
-            return Err(error("WRONGPASS invalid username-password pair or user is disabled."));
+            return Err(error(WRONGPASS));
         }
         let text = |bytes: &[u8]| {
             String::from_utf8(bytes.into())

@@ -23,8 +23,9 @@ use super::{
     frame::{self, OK},
     kinds::{
         is_about_leases, is_about_roster, is_about_tracking, is_doubtful, is_once, is_ours,
-        is_plain,
+        is_plain, own_name, transaction_id,
     },
+    password::Password,
 };
 
 const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
@@ -53,6 +54,10 @@ pub(super) enum Step {
     Block,
     /// `REDONCE.ONCE`
     Once,
+    /// `REDONCE.DEDUCT`
+    Deduct,
+    /// `REDONCE.METRICS`
+    Metrics,
     /// `REDONCE.LEASE` and its kin.
     Lease,
     /// A cluster's `INFO`, which must not give the cluster away.
@@ -127,6 +132,8 @@ pub(super) struct ClientState {
     id: u64,
     /// The login of a new connection.
     first: Login,
+    /// The listener's, which stands in for the server's.
+    password: Option<Password>,
     login: Login,
     standing: Standing,
     user: Bytes,
@@ -145,10 +152,11 @@ pub(super) struct ClientState {
 }
 
 impl ClientState {
-    pub(super) fn new(id: u64, login: Login) -> Self {
+    pub(super) fn new(id: u64, login: Login, password: Option<Password>) -> Self {
         Self {
             id,
             first: login.clone(),
+            password,
             login,
             standing: Standing::Unjudged,
             user: Bytes::from_static(b"default"),
@@ -266,7 +274,11 @@ impl ClientState {
     /// Makes it what it was on connecting. The client's library is the same one still.
     pub(super) fn reset(&mut self) {
         let (library, closing) = (std::mem::take(&mut self.library), self.closing);
-        *self = Self { library, closing, ..Self::new(self.id, self.first.clone()) };
+        *self = Self {
+            library,
+            closing,
+            ..Self::new(self.id, self.first.clone(), self.password.take())
+        };
     }
 
     /// Ends the present command.
@@ -302,6 +314,8 @@ impl ClientState {
             _ if is_about_tracking(command) => Step::Tracking,
             _ if is_about_roster(command) => Step::Roster,
             _ if is_once(command) => Step::Once,
+            _ if own_name(command) == Some("deduct") => Step::Deduct,
+            _ if own_name(command) == Some("metrics") => Step::Metrics,
             _ if is_about_leases(command) => Step::Lease,
             name if command.spec().class == Class::State => Step::Answer(Err(unavailable(
                 name,
@@ -370,7 +384,8 @@ impl ClientState {
     // Logging in.
 
     fn change(&mut self, name: &str, args: &[&[u8]]) -> Step {
-        match (Change::parse(name, args, &self.login), &self.standing) {
+        let change = Change::parse(name, args, &self.login);
+        match (change.and_then(|it| it.past(self.password.as_ref())), &self.standing) {
             (Ok(change), Standing::Astray(Some(wanted))) if change.login == *wanted => {
                 Step::LogIn(change)
             }
@@ -464,6 +479,7 @@ impl ClientState {
             "multi" => reply_with(frame::error("ERR MULTI calls can not be nested")),
             "watch" => reply_with(frame::error("ERR WATCH inside MULTI is not allowed")),
             "select" | "client|setname" | "client|setinfo" => reply_with(self.queue(request)),
+            _ if transaction_id(command).is_some() => reply_with(self.queue(request)),
             name if spec.class == Class::State || is_ours(command) => {
                 self.spoil();
                 let own = || frame::quoted(command.args()[0]).to_string().to_lowercase();

@@ -7,7 +7,10 @@ use redonce_core::{command::Command, ledger::plain_text, resp};
 
 use super::{Tenant, miss::Loan};
 use crate::{
-    cache::lease::{self, Move, Verdict},
+    cache::{
+        lease::{self, Move, Verdict},
+        walk::{self, Walk},
+    },
     call::Answer,
     client::Client,
     clock,
@@ -101,10 +104,26 @@ impl Leases<'_> {
 
     /// Ends the leases on `keys`, whoever has them. It fails only if that may work later.
     pub(super) async fn void(self, keys: &[&[u8]]) -> Result<(), Box<CallError>> {
-        if keys.is_empty() || self.client.pool.router.home().is_sharded() {
+        let records: Vec<_> = keys.iter().map(|key| record_of(self.client, key).into()).collect();
+        self.void_records(&records).await
+    }
+
+    /// The same for the keys that match `pattern`. The error is the answer that stopped it.
+    pub(super) async fn void_matching(self, pattern: &[u8]) -> Result<(), Answer> {
+        let head = walk::literal(self.client.config().key_prefix());
+        let pattern = [&*head, b"cache:{*}lease:", pattern].concat();
+        let client = self.client.with(|it| it.shows_own_keys = true);
+        let mut walk = Walk::new(&client, &pattern);
+        while let Some(records) = walk.next().await? {
+            self.void_records(&records).await.map_err(Err)?;
+        }
+        Ok(())
+    }
+
+    async fn void_records(self, records: &[Bytes]) -> Result<(), Box<CallError>> {
+        if records.is_empty() || self.client.pool.router.home().is_sharded() {
             return Ok(());
         }
-        let records: Vec<_> = keys.iter().map(|key| record_of(self.client, key)).collect();
         let voids: Vec<_> =
             records.iter().map(|it| Command::new([&b"HDEL"[..], it, b"lease", b"until"])).collect();
         let mut failures =

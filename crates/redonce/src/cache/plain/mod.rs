@@ -4,6 +4,7 @@
 //! [`Prefixes`] is the proxy's, a [`Tenant`] one login's, and a [`Caller`] one connection's. A
 //! caller starts [`Reads`] and [`Writes`], each for some commands that go together.
 
+mod evict;
 mod leases;
 mod miss;
 mod reads;
@@ -20,6 +21,7 @@ use std::{
 };
 
 use bytes::Bytes;
+pub use evict::{change, clear};
 use leases::Leases;
 use miss::{Miss, Misses};
 use parking_lot::Mutex;
@@ -34,11 +36,15 @@ use super::{
 };
 use crate::{client::Client, clock, error::Cause, observe::Count, tracking::Listener};
 
+/// The most that Redis has for one step of a lease command.
+const LONGEST_REQUEST: Duration = Duration::from_secs(3);
+
 /// The settings of one `[[proxy.cached]]`, which the manual explains.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Rule {
     pub prefix: String,
+    pub on_request: bool,
     pub near: bool,
     pub near_silence: Duration,
     pub near_age: Duration,
@@ -112,6 +118,11 @@ impl Prefixes {
         self.sections.iter().any(Section::answers_in_outages)
     }
 
+    /// Whether any keys are a cache to plain commands too.
+    fn cover_plain_commands(&self) -> bool {
+        self.sections.iter().any(|section| !section.rule.on_request)
+    }
+
     /// A login that has no copies yet.
     pub fn tenant(self: &Arc<Self>) -> Arc<Tenant> {
         let owner = self.next_number().into();
@@ -136,13 +147,24 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    /// A connection of this login, whose calls go as on `client`.
-    pub fn caller(self: &Arc<Self>, client: &Client) -> Arc<Caller> {
+    /// The plain commands of a connection of this login, whose calls go as on `client`.
+    pub fn caller(self: &Arc<Self>, client: &Client) -> Option<Arc<Caller>> {
+        self.prefixes.cover_plain_commands().then(|| self.join(client, false))
+    }
+
+    /// The same for its lease commands. Others wait behind them on a shared connection, so they
+    /// don't take a long deadline.
+    pub fn requester(self: &Arc<Self>, client: &Client) -> Arc<Caller> {
+        self.join(&client.with_deadline(client.options.deadline.min(LONGEST_REQUEST)), true)
+    }
+
+    fn join(self: &Arc<Self>, client: &Client, requests: bool) -> Arc<Caller> {
         client.pool.env.listeners.add(self);
         Arc::new(Caller {
             tenant: self.clone(),
             // A replica may lack a write that was acknowledged.
             client: client.with(|options| options.replicas = false),
+            requests,
             number: self.prefixes.next_number(),
             wrote_unseen: None.into(),
             loads: Mutex::default(),
@@ -176,6 +198,8 @@ impl Listener for Tenant {
 pub struct Caller {
     tenant: Arc<Tenant>,
     client: Client,
+    /// Whether it sends lease commands, to which the prefixes with `on_request` apply too.
+    requests: bool,
     number: u64,
     /// When it last ran something that may have changed keys which it did not name.
     wrote_unseen: Mutex<Option<Instant>>,
@@ -200,7 +224,7 @@ impl Caller {
     }
 
     fn section(&self, key: &[u8]) -> Option<&Section> {
-        self.tenant.prefixes.section(key)
+        self.tenant.prefixes.section(key).filter(|it| self.requests || !it.rule.on_request)
     }
 
     fn leases(&self) -> Leases<'_> {

@@ -1,0 +1,34 @@
+//! `--attached`: a proxy that belongs to the program which started it.
+//!
+//! The settings come on standard input, so that no password is on a command line or on disk. The
+//! system closes that pipe however the parent ends, and then the proxy stops.
+
+use std::io::{BufRead, Read, Write};
+
+use anyhow::bail;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Several times the root certificates of a system.
+const MAX_BYTES: u64 = 4 << 20;
+
+/// The TOML before the first zero byte.
+pub(super) fn read_settings() -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    std::io::stdin().lock().take(MAX_BYTES).read_until(0, &mut bytes)?;
+    if bytes.pop() != Some(0) {
+        bail!("--attached needs TOML of at most 4 MiB on standard input, and then a zero byte");
+    }
+    Ok(String::from_utf8(bytes)?)
+}
+
+/// Tells the parent that the listeners are open, and returns when it has let go.
+pub(super) async fn serve_parent() -> anyhow::Result<()> {
+    // A terminal or a service manager signals the parent and its children together, and the parent
+    // needs Redis until it has finished its own work.
+    let signals = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()];
+    let _ignored = signals.into_iter().map(signal).collect::<Result<Vec<_>, _>>()?;
+    let _ = writeln!(std::io::stdout(), "ready");
+    let drain = || std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+    let _ = tokio::task::spawn_blocking(drain).await;
+    Ok(())
+}

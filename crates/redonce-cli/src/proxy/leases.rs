@@ -1,0 +1,123 @@
+//! The lease commands, with which a client that shares its connection uses `[[proxy.cached]]`.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use redonce::internal::{
+    Answer,
+    cached::{self, Caller, Found, Reads, Writes},
+};
+use redonce_core::{command::Command, resp};
+
+use super::{frame, kinds};
+
+/// The longest lease that a client may ask for.
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+
+/// A lease command whose arguments are valid.
+enum Ask<'a> {
+    Lease(&'a [u8], Option<Duration>),
+    Fill((&'a [u8], &'a [u8]), &'a [u8], Option<Duration>),
+    Renew((&'a [u8], &'a [u8]), Option<Duration>),
+    /// A `SET` or a `DEL`.
+    Change(Command<'a>),
+    Clear(&'a [u8]),
+}
+
+impl<'a> Ask<'a> {
+    /// The error is the command's answer.
+    fn parse(cache: Option<&Caller>, command: &Command<'a>) -> Result<Self, Answer> {
+        let error = |text: String| Ok(frame::error(text));
+        let time = |word: &[u8], unit: u32| {
+            let number = frame::number(word).and_then(|it| u64::try_from(it).ok());
+            let time = number.filter(|it| (1..1 << 40).contains(it)).map(Duration::from_millis);
+            time.map(|time| time * unit)
+                .ok_or_else(|| error("ERR the time must be a whole number above zero".into()))
+        };
+        let lease = |words: &[&[u8]]| match words.first().map(|word| time(word, 1)).transpose()? {
+            Some(time) if time > LONGEST_LEASE => {
+                Err(error(format!("ERR a lease may last {} ms at most", LONGEST_LEASE.as_millis())))
+            }
+            time => Ok(time),
+        };
+        let name = String::from_utf8_lossy(command.args()[0]).to_lowercase();
+        let ask = match (&*name, &command.args()[1..]) {
+            ("redonce.lease", [key, ms @ ..]) if ms.len() <= 1 => Self::Lease(key, lease(ms)?),
+            ("redonce.renew", [key, token, ms @ ..]) if ms.len() <= 1 => {
+                Self::Renew((key, token), lease(ms)?)
+            }
+            ("redonce.release", [key, token]) => Self::Renew((key, token), Some(Duration::ZERO)),
+            ("redonce.fill", [key, token, value]) => Self::Fill((key, token), value, None),
+            ("redonce.fill", [key, token, value, unit, ttl]) => {
+                let unit = match &unit.to_ascii_lowercase()[..] {
+                    b"ex" => 1000,
+                    b"px" => 1,
+                    _ => return Err(error("ERR syntax error".into())),
+                };
+                Self::Fill((key, token), value, Some(time(ttl, unit)?))
+            }
+            ("redonce.put", rest @ ([_, _] | [_, _, _, _])) => Self::change(b"SET", rest),
+            ("redonce.evict", key @ [_]) => Self::change(b"DEL", key),
+            ("redonce.clear", [pattern]) => Self::Clear(pattern),
+            _ => return Err(Ok(frame::wrong_arity(&name))),
+        };
+        match cache.is_some_and(|cache| cache.covers(command.args()[1])) {
+            true => Ok(ask),
+            false => {
+                Err(Err(frame::refusal("the key has none of the prefixes in [[proxy.cached]]")))
+            }
+        }
+    }
+
+    fn change(name: &'static [u8], arguments: &[&'a [u8]]) -> Self {
+        Self::Change(Command::new([name].into_iter().chain(arguments.iter().copied())))
+    }
+}
+
+/// Answers the lease command that `commands` start with, and any that can go with it.
+pub(super) async fn answer(
+    cache: Option<&Arc<Caller>>,
+    commands: &[Command<'_>],
+    resp3: bool,
+) -> Vec<Answer> {
+    let parse = |command| Ask::parse(cache.map(|it| &**it), command);
+    let done = match (parse(&commands[0]), cache) {
+        (Err(answer), _) => return vec![answer],
+        (Ok(_), None) => return Vec::new(),
+        (Ok(Ask::Fill(lease, value, ttl)), Some(cache)) => {
+            Writes::fill(cache, lease, value, ttl).await
+        }
+        (Ok(Ask::Renew(lease, time)), Some(cache)) => Writes::renew(cache, lease, time).await,
+        (Ok(Ask::Change(write)), Some(cache)) => return vec![cached::change(cache, &write).await],
+        (Ok(Ask::Clear(pattern)), Some(cache)) => return vec![cached::clear(cache, pattern).await],
+        (Ok(Ask::Lease(_, time)), Some(cache)) => {
+            let alike = |command| match kinds::is_about_leases(command).then(|| parse(command)) {
+                Some(Ok(Ask::Lease(key, its_time))) if its_time == time => Some(key),
+                _ => None,
+            };
+            let keys: Vec<_> = commands.iter().map_while(alike).collect();
+            return lease(cache, &keys, time, resp3).await;
+        }
+    };
+    vec![done.map(|done| done.map_or_else(|error| error, |done| frame::integer(u8::from(done))))]
+}
+
+async fn lease(cache: &Caller, keys: &[&[u8]], time: Option<Duration>, resp3: bool) -> Vec<Answer> {
+    let mut reads = Reads::begin(cache, keys.iter().copied()).await;
+    if reads.is_open() {
+        reads.lease(time).await;
+    }
+    let (pair, mut lent) = (|word, it| frame::array(&[frame::bulk(word), it]), HashSet::new());
+    let answer = |&key| {
+        Ok(match reads.found(key) {
+            Found::Reply(error) if resp::error_text(&error).is_some() => error,
+            Found::Reply(value) => pair(&b"value"[..], value),
+            Found::Failed(failure) => return Err(failure),
+            Found::Nothing => resp::nil_array(resp3),
+            Found::Lease(token) if lent.insert(key) => pair(b"lease", frame::bulk(&token)),
+            Found::Lease(_) | Found::Wait(_) => {
+                pair(b"wait", frame::integer(reads.pause(key).as_millis()))
+            }
+        })
+    };
+    keys.iter().map(answer).collect()
+}
