@@ -87,3 +87,20 @@ need_server() {
   esac
   export REDONCE_SERVER
 }
+
+# The versions of Spring Boot that the starter is tested on. It is compiled against the first.
+# shellcheck disable=SC2034
+boots=(3.5.16 4.0.10 4.2.0)
+
+# spring ARGUMENT...: runs Maven on the starter's build.
+spring() {
+  has mvn || { say "mvn is not on PATH: install Maven, and a JDK of version 17 or later."; exit 2; }
+  mvn --quiet --batch-mode --file spring/pom.xml "$@"
+}
+
+# build_program: builds the redonce program, and sets REDONCE_PROGRAM to it.
+build_program() {
+  cargo build --release --locked -p redonce-cli
+  REDONCE_PROGRAM=$(cd "${CARGO_TARGET_DIR:-target}/release" && pwd)/redonce
+  export REDONCE_PROGRAM
+}

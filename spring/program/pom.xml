@@ -1,0 +1,84 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<project xmlns="http://maven.apache.org/POM/4.0.0">
+  <modelVersion>4.0.0</modelVersion>
+  <parent>
+    <groupId>io.redonce</groupId>
+    <artifactId>redonce-spring</artifactId>
+    <version>0.1.0</version>
+  </parent>
+  <artifactId>redonce-program</artifactId>
+  <description>The redonce program in program.folder, as a jar for this platform</description>
+
+  <packaging>pom</packaging>
+
+  <properties>
+    <program.system>linux</program.system>
+    <program.processor>x86_64</program.processor>
+    <program.platform>${program.system}-${program.processor}</program.platform>
+  </properties>
+
+  <build>
+    <resources>
+      <resource>
+        <directory>${program.folder}</directory>
+        <includes>
+          <include>redonce</include>
+        </includes>
+        <targetPath>io/redonce/program/${program.platform}</targetPath>
+      </resource>
+    </resources>
+    <plugins>
+      <plugin>
+        <artifactId>maven-resources-plugin</artifactId>
+        <executions>
+          <execution>
+            <goals>
+              <goal>resources</goal>
+            </goals>
+            <configuration>
+              <overwrite>true</overwrite>
+            </configuration>
+          </execution>
+        </executions>
+      </plugin>
+      <plugin>
+        <artifactId>maven-jar-plugin</artifactId>
+        <executions>
+          <execution>
+            <goals>
+              <goal>jar</goal>
+            </goals>
+            <configuration>
+              <classifier>${program.platform}</classifier>
+            </configuration>
+          </execution>
+        </executions>
+      </plugin>
+    </plugins>
+  </build>
+
+  <profiles>
+    <profile>
+      <id>mac</id>
+      <activation>
+        <os>
+          <family>mac</family>
+        </os>
+      </activation>
+      <properties>
+        <program.system>osx</program.system>
+      </properties>
+    </profile>
+    <profile>
+      <id>arm</id>
+      <activation>
+        <os>
+          <arch>aarch64</arch>
+        </os>
+      </activation>
+      <properties>
+        <program.processor>aarch_64</program.processor>
+      </properties>
+    </profile>
+  </profiles>
+</project>

@@ -1,0 +1,124 @@
+package io.redonce.spring;
+
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.function.Consumer;
+import org.springframework.data.redis.connection.RedisConnectionFactory;
+import org.springframework.data.redis.core.RedisCallback;
+import org.springframework.data.redis.core.RedisOperations;
+import org.springframework.data.redis.core.SessionCallback;
+import org.springframework.data.redis.core.script.RedisScript;
+
+/**
+ * Runs a write once for a request id, however often and from whichever process it is called.
+ *
+ * <p>A repeat gets the first answer, so after an {@link UnknownOutcomeException} call again with
+ * the same id. The same id with other arguments is refused. Keys and arguments are plain text, as
+ * in {@code StringRedisTemplate}, except in a {@link #transaction}.
+ */
+public class Redonce {
+  private final Lines lines;
+
+  private Redonce(Lines lines) {
+    this.lines = lines;
+  }
+
+  /** One for another connection factory than the primary, which has a bean. */
+  public static Redonce of(RedisConnectionFactory factory) {
+    if (factory instanceof Rerouted rerouted) {
+      return new Redonce(rerouted.lines());
+    }
+    throw new IllegalArgumentException(
+        "this connection factory does not go through redonce: it must be a bean, and not in"
+            + " redonce.exclude");
+  }
+
+  /**
+   * Runs one command, such as {@code command(id, "INCRBY", "points:ann", 50)}.
+   *
+   * @param arguments each a {@code byte[]}, or else sent as its {@code toString()}
+   * @return the reply: null, a {@code Long}, a {@code String}, or a list of these
+   */
+  public Object command(String requestId, String name, Object... arguments) {
+    List<Object> words = new ArrayList<>(List.of("REDONCE.ONCE", requestId, name));
+    Collections.addAll(words, arguments);
+    return Words.asText(lines.call(words.toArray()));
+  }
+
+  /** Runs a script. Its reply is as in {@link #command}, converted to the script's result type. */
+  @SuppressWarnings("unchecked")
+  public <T> T script(
+      String requestId, RedisScript<T> script, List<String> keys, Object... arguments) {
+    List<Object> words = new ArrayList<>(List.of(script.getScriptAsString(), keys.size()));
+    words.addAll(keys);
+    Collections.addAll(words, arguments);
+    Object reply = command(requestId, "EVAL", words.toArray());
+    Class<T> type = script.getResultType();
+    if (type == Boolean.class) {
+      return type.cast(Long.valueOf(1).equals(reply));
+    }
+    return type == null ? null : (T) (type == String.class && reply != null ? "" + reply : reply);
+  }
+
+  /**
+   * Runs the commands that {@code body} gives to {@code template} as one transaction, with the
+   * template's serializers. As in any transaction, they return null inside the body.
+   *
+   * @return their replies, as {@link RedisOperations#exec()} gives them
+   */
+  public <K, V> List<Object> transaction(
+      String requestId, RedisOperations<K, V> template, Consumer<RedisOperations<K, V>> body) {
+    byte[] id = Words.bytes(requestId);
+    return template.execute(
+        new SessionCallback<List<Object>>() {
+          @Override
+          public <A, B> List<Object> execute(RedisOperations<A, B> session) {
+            template.multi();
+            try {
+              template.execute((RedisCallback<Object>) it -> it.execute("REDONCE.ONCE", id));
+              body.accept(template);
+            } catch (RuntimeException failure) {
+              discard(template, failure);
+              throw failure;
+            }
+            return execWithoutId(template);
+          }
+        });
+  }
+
+  private static void discard(RedisOperations<?, ?> template, RuntimeException failure) {
+    try {
+      template.discard();
+    } catch (RuntimeException later) {
+      failure.addSuppressed(later);
+    }
+  }
+
+  private static List<Object> execWithoutId(RedisOperations<?, ?> template) {
+    List<Object> replies = template.exec();
+    return replies.subList(1, replies.size());
+  }
+
+  /** Takes {@code amount} from the counter at {@code key}, unless there is too little. */
+  public Deduction deduct(String requestId, String key, long amount) {
+    return deduct(requestId, Map.of(key, amount));
+  }
+
+  /**
+   * Takes each amount from the counter at its key: all of them, or none if there is too little of
+   * one. A missing key counts as zero. In a cluster the keys must be in one slot.
+   */
+  public Deduction deduct(String requestId, Map<String, ? extends Number> amounts) {
+    List<Object> words = new ArrayList<>(List.of("REDONCE.DEDUCT", requestId));
+    amounts.forEach((key, amount) -> Collections.addAll(words, key, amount));
+    List<?> reply = (List<?>) lines.call(words.toArray());
+    Map<String, Long> stock = new LinkedHashMap<>();
+    for (int item = 1; item < reply.size(); item++) {
+      stock.put((String) words.get(2 * item), (Long) reply.get(item));
+    }
+    return new Deduction(reply.get(0).equals(1L), Collections.unmodifiableMap(stock));
+  }
+}
