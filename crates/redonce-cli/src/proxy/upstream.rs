@@ -65,7 +65,15 @@ impl Access {
         if let Some(last) = last.clone().filter(|_| standby.lock().is_away()) {
             return Ok(last);
         }
-        match gateway.hello().await {
+        // The verdict may be from just before a server fell silent, and the deadline may be long.
+        let answer = match &last {
+            Some(last) => match tokio::time::timeout(VERDICT_LASTS, gateway.hello()).await {
+                Ok(answer) => answer,
+                Err(_) => return Ok(last.clone()),
+            },
+            None => gateway.hello().await,
+        };
+        match answer {
             Err(failure) if failure.may_pass() => last.ok_or(failure),
             answer => answer.inspect(|reply| standby.lock().greeting = Some(reply.to_vec().into())),
         }

@@ -213,3 +213,16 @@ async fn waiting_workers_and_subscribers_do_not_hold_up_a_drain_or_lose_a_job_in
     );
     assert!(proxy.child.wait().unwrap().success());
 }
+
+#[test]
+fn a_handshake_does_not_wait_out_a_long_deadline_when_the_server_has_just_frozen() {
+    let server = Server::start();
+    let rule = "timeouts.deadline = '1h'\n[[proxy.cached]]\nprefix = ''\non_request = true";
+    let proxy = Sidecar::start(&server.url(), rule);
+    let handshake = || proxy.client().ask("HELLO 3; CLIENT MAINT_NOTIFICATIONS on");
+    assert!(handshake().starts_with('%'));
+
+    server.freeze();
+    let replies = handshake();
+    assert!(replies.starts_with('%') && replies.contains("-ERR unknown subcommand"), "{replies}");
+}

@@ -341,6 +341,11 @@ impl ClientState {
             },
             ("client|setinfo", [_, _, attribute, value]) => self.set_library(attribute, value),
             ("client|capa", _) => OK,
+            // Clients try it as they connect. No such word of a vendor's server would reach them.
+            ("client|maint_notifications", [_, name, ..]) => frame::error(format_args!(
+                "ERR unknown subcommand '{}'. Try CLIENT HELP.",
+                frame::quoted(name)
+            )),
             _ => return None,
         })
     }

@@ -47,10 +47,12 @@ public final class RedisServer implements AutoCloseable {
     Relay.inBackground(() -> log.transferTo(Writer.nullWriter()));
   }
 
+  /** Where it listens. */
   public int port() {
     return port;
   }
 
+  /** Its process, for signals. */
   public long pid() {
     return process.pid();
   }

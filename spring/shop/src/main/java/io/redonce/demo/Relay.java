@@ -36,6 +36,7 @@ public final class Relay implements AutoCloseable {
         });
   }
 
+  /** Where it listens. */
   public int port() {
     return listener.getLocalPort();
   }
@@ -52,6 +53,7 @@ public final class Relay implements AutoCloseable {
     losesItsReply = request -> request.contains(text) && due.getAndSet(false);
   }
 
+  /** How many replies it has cut. */
   public int cuts() {
     return cuts.get();
   }
@@ -68,13 +70,13 @@ public final class Relay implements AutoCloseable {
             return true;
           };
       inBackground(() -> copy(client, server, note));
-      copy(server, client, reply -> !(doomed.get() && countCut()));
+      copy(server, client, reply -> passes(doomed.get()));
     }
   }
 
-  private boolean countCut() {
-    cuts.incrementAndGet();
-    return true;
+  private boolean passes(boolean isDoomed) {
+    cuts.addAndGet(isDoomed ? 1 : 0);
+    return !isDoomed;
   }
 
   /** Copies for as long as each chunk {@code passes}. */

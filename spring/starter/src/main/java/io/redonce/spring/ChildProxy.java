@@ -118,7 +118,7 @@ final class ChildProxy implements AutoCloseable {
     long pause = 0;
     try {
       while (!closing.await(pause, TimeUnit.MILLISECONDS)) {
-        long began = System.nanoTime();
+        final long began = System.nanoTime();
         String ending = runOnce();
         if (firstStart.completeExceptionally(new IOException(ending)) || closing.getCount() == 0) {
           return;

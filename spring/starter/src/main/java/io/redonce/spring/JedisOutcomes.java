@@ -4,6 +4,7 @@ import java.lang.reflect.InvocationHandler;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
 import java.lang.reflect.Proxy;
+import java.util.Arrays;
 import java.util.Set;
 import org.springframework.dao.DataAccessException;
 import org.springframework.data.redis.RedisConnectionFailureException;
@@ -11,6 +12,8 @@ import org.springframework.data.redis.connection.RedisConnection;
 import org.springframework.data.redis.connection.RedisPipelineException;
 import redis.clients.jedis.exceptions.JedisConnectionException;
 import redis.clients.jedis.exceptions.JedisDataException;
+import redis.clients.jedis.exceptions.JedisException;
+import redis.clients.jedis.util.Pool;
 
 /**
  * Stands around a Jedis connection, or one of its groups of commands, and throws our exceptions.
@@ -73,7 +76,9 @@ final class JedisOutcomes implements InvocationHandler {
 
   private DataAccessException outcomeOf(Throwable failure) {
     for (Throwable cause = failure; cause != null; cause = cause.getCause()) {
-      if (cause instanceof JedisConnectionException) {
+      if (cause instanceof JedisException && aroseInPool(cause)) {
+        return Outcomes.unsent(failure);
+      } else if (cause instanceof JedisConnectionException) {
         onLoss.run();
         return Outcomes.unanswered(failure);
       } else if (cause instanceof JedisDataException) {
@@ -83,5 +88,17 @@ final class JedisOutcomes implements InvocationHandler {
       }
     }
     return null;
+  }
+
+  /**
+   * Later versions of Spring borrow a connection only for the command. Jedis throws the same
+   * exceptions when it gets none as when it loses one.
+   */
+  private static boolean aroseInPool(Throwable failure) {
+    return Arrays.stream(failure.getStackTrace())
+        .anyMatch(
+            it ->
+                it.getClassName().equals(Pool.class.getName())
+                    && it.getMethodName().equals("getResource"));
   }
 }

@@ -15,7 +15,7 @@ import redis.clients.jedis.util.Pool;
 
 /** Jedis through a proxy. To Jedis that is one plain server, and so it never resends. */
 class ReroutedJedisFactory extends JedisConnectionFactory implements Rerouted {
-  /** From Spring Data Redis 4.1 on, such a client holds the pool. */
+  /** In later versions of Spring Data Redis, such a client holds the pool. */
   private static final Method CLIENT =
       ReflectionUtils.findMethod(JedisConnectionFactory.class, "getRequiredRedisClient");
 

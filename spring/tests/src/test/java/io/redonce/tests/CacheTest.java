@@ -163,7 +163,7 @@ class CacheTest extends WithRedis {
   void waitersLeaveOtherCallsAloneAndTakeOverFromLoaderThatFails(String driver) throws Exception {
     try (App app = app(driver, "~.jedis.pool.max-active=1")) {
       Rows rows = app.bean(Rows.class);
-      SlowLoad load = SlowLoad.begin(rows, "k");
+      final SlowLoad load = SlowLoad.begin(rows, "k");
       AtomicInteger loads = new AtomicInteger();
       List<CompletableFuture<String>> waiters = new ArrayList<>();
       for (int waiter = 0; waiter < 100; waiter++) {

@@ -102,7 +102,8 @@ class SettingsTest extends WithRedis {
         .isZero();
     int port = RedisServer.freePort();
     String tls =
-        "--tls-port %d --tls-cert-file @/cert.pem --tls-key-file @/key.pem --tls-ca-cert-file @/cert.pem";
+        "--tls-port %d --tls-cert-file @/cert.pem --tls-key-file @/key.pem"
+            + " --tls-ca-cert-file @/cert.pem";
     String bundle =
         "~.timeout=60s ~.ssl.bundle=redis #.truststore.certificate=@/cert.pem"
             + " #.keystore.certificate=@/cert.pem #.keystore.private-key=@/key.pem";
@@ -172,7 +173,8 @@ class SettingsTest extends WithRedis {
 
       assertThat(app.increment("tally")).isEqualTo(1);
       assertThat(relay.cuts()).isEqualTo(1);
-      assertThat(direct(redis -> redis.keys("redonce:user:ann:*")).size()).isPositive();
+      String clients = direct(redis -> redis.clientList());
+      assertThat(clients).contains("user=ann");
       // It has no rule for caches, so they work as Spring's own do.
       var rows = app.bean(CacheTest.Rows.class);
       assertThat(List.of(rows.get("k", () -> "a"), rows.get("k", () -> "b"))).containsOnly("a");
@@ -188,7 +190,8 @@ class SettingsTest extends WithRedis {
     String settings =
         "logging.level.io.redonce=info ~.connect-timeout=700 redonce.timeouts.command=PT0.25S"
             + " redonce.retry.maxRetries=7 redonce.retry.budget=inf redonce.max_receipt_bytes=2KB"
-            + " redonce.key-prefix=0042 redonce.pools.my-jobs.max-in-flight=9 redonce.proxy.threads=2"
+            + " redonce.key-prefix=0042 redonce.pools.my-jobs.max-in-flight=9"
+            + " redonce.proxy.threads=2"
             + " redonce.proxy.cached[0].prefix=a:: redonce.proxy.cached[1].prefix=b::"
             + " redonce.proxy.cached[1].near=false";
     try (App app = App.on(server.port(), "lettuce", settings)) {
