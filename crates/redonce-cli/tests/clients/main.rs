@@ -1,9 +1,14 @@
 //! Other languages' real clients through the proxy, with faults behind it. Run `scripts/test-clients`.
 
 mod cached;
+mod cues;
+mod go;
+mod hop;
+mod java;
 mod jobs;
 mod outage;
 mod program;
+mod sale;
 #[path = "../cli/sidecar.rs"]
 mod sidecar;
 mod twemproxy;
@@ -13,34 +18,15 @@ use std::{
     process::{Command, Stdio},
 };
 
-use redonce_testkit::{Fault, Relay, Server};
-use sidecar::Sidecar;
-
-const STOCK: i64 = 2000;
+use sale::{STOCK, Sale};
 
 /// Runs a program that gets the proxy's port, tries each feature, and sells all the stock.
 fn sells_out(run: impl FnOnce(&str) -> std::io::Result<bool>) {
-    let server = Server::start();
-    let relay = Relay::start(&server).unwrap();
-    let proxy = Sidecar::start(&relay.url(), "");
-    server.run(&format!("SET stock {STOCK}"));
-    relay.inject_randomly(
-        &[Fault::CutRequest, Fault::HalveRequest, Fault::CutReply, Fault::HalveReply],
-        "stock",
-        0.01,
-        1,
-    );
-    [Fault::CutReply, Fault::Silence].into_iter().for_each(|fault| relay.inject(fault, "stock"));
-
-    let passed = run(&proxy.addr().port().to_string())
-        .expect("the client is not set up: run scripts/test-clients");
-
-    assert!(passed, "the client failed; the proxy said: {}", proxy.log());
-    assert_eq!(
-        (server.get("stock"), server.calls("decr") + server.calls("decrby")),
-        (0, STOCK as u64)
-    );
-    assert!(relay.faults() >= 2);
+    let sale = Sale::open();
+    let passed =
+        run(&sale.stage.port()).expect("the client is not set up: run scripts/test-clients");
+    assert!(passed, "the client failed; the proxy said: {}", sale.stage.proxy_log());
+    sale.assert_sold_out();
 }
 
 fn script(program: &str, args: &[&str]) {
