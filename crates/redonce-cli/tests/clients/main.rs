@@ -6,6 +6,7 @@ mod go;
 mod hop;
 mod java;
 mod jobs;
+mod manual;
 mod outage;
 mod program;
 mod sale;

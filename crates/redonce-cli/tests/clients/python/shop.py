@@ -15,9 +15,9 @@ def connect(protocol: int, port: int) -> redis.Redis:
     return redis.Redis(
         host="127.0.0.1",
         port=port,
-        protocol=protocol,
         socket_timeout=5,
         retry=Retry(NoBackoff(), 0),
+        protocol=protocol,
         decode_responses=True,
     )
 
