@@ -92,11 +92,13 @@ need_server() {
 # shellcheck disable=SC2034
 boots=(3.5.16 4.0.10 4.2.0)
 
-# spring ARGUMENT...: runs Maven on the starter's build.
-spring() {
+# maven FOLDER ARGUMENT...: runs Maven on the build in that folder.
+maven() {
   has mvn || { say "mvn is not on PATH: install Maven, and a JDK of version 17 or later."; exit 2; }
-  mvn --quiet --batch-mode --file spring/pom.xml "$@"
+  mvn --quiet --batch-mode --file "$1/pom.xml" "${@:2}"
 }
+
+spring() { maven spring "$@"; }
 
 # build_program: builds the redonce program, and sets REDONCE_PROGRAM to it.
 build_program() {

@@ -28,12 +28,22 @@ const fn ms(millis: u64) -> Duration {
   redonce tune --url redis://db.internal:6379 > redonce.toml
   redonce tune --url redis://db.internal:6379 --budget 10ms --json
 
+With --budget, the values follow from it like this:
+  timeouts.command   the budget times a margin, and at least 100 ms. The margin is 10 up to a budget
+                     of 10 ms, and narrows to 2 at 1 s. A slow server can raise the result
+  timeouts.pool      half the command timeout
+  timeouts.connect   from the measured connects alone
+  timeouts.deadline  three command timeouts and the connect timeout: the longest that a call takes
+  backoff.base       a quarter of the command timeout, at most 100 ms
+  backoff.max        half the deadline, at most 2 s
+
 Run it where the application runs, and while the server has its usual load.")]
 pub(crate) struct Args {
     /// The server.
     #[arg(long, env = "REDONCE_URL", hide_env_values = true)]
     url: String,
-    /// How long the application expects a Redis call to take.
+    /// How long one Redis command may take while the server is healthy, such as 10ms. It is not a
+    /// timeout: the proposed timeouts are longer.
     #[arg(long, value_parser = humantime::parse_duration)]
     budget: Option<Duration>,
     /// Prints the settings and the measurements as JSON.
@@ -67,9 +77,17 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let found = crate::runtime(1)?
         .block_on(measure(Client::new(config)?))
         .context("can't measure the server")?;
-    let proposals = propose(&found, args.budget.map(|budget| budget.min(ms(3_600_000))));
+    let budget = args.budget.map(|budget| budget.min(ms(3_600_000)));
+    let proposals = propose(&found, budget);
 
     let mut toml = "# Proposed by `redonce tune`.\n".to_owned();
+    if let Some(budget) = budget {
+        toml += &format!(
+            "# The budget, {}, is how long one command may take while the server is healthy.\n\
+             # It is not a timeout: during a fault, a call can take as long as `timeouts.deadline`.\n",
+            time(budget)
+        );
+    }
     let is_kept =
         |line: &&str| ["version", "url", "username"].iter().any(|key| line.starts_with(key));
     toml.extend(shown.lines().filter(is_kept).map(|line| format!("{line}\n")));
@@ -91,6 +109,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     output::json(&json!({
         "settings": proposals.iter().map(|(key, value, _)| (name(key), value.as_millis() as u64)).collect::<BTreeMap<_, _>>(),
         "reasons": proposals.iter().map(|(key, _, reason)| (name(key), reason)).collect::<BTreeMap<_, _>>(),
+        "budget_ms": budget.map(millis),
         "measurements": {
             "connect": spread(found.connect),
             "read": spread(found.read),
@@ -173,9 +192,13 @@ fn round(time: Duration) -> Duration {
 }
 
 /// 10 ms of budget suits 100 ms, and 1 s suits 2 s: the margin narrows as the budget grows.
-fn for_budget(budget: Duration) -> Duration {
+fn margin(budget: Duration) -> f64 {
     let decades = (millis(budget) / 10.0).log10().clamp(0.0, 2.0);
-    budget.mul_f64(10.0 * 0.2f64.powf(decades / 2.0)).max(ms(100))
+    (100.0 * 0.2f64.powf(decades / 2.0)).round() / 10.0
+}
+
+fn for_budget(budget: Duration) -> Duration {
+    budget.mul_f64(margin(budget)).max(ms(100))
 }
 
 fn propose(found: &Measurements, budget: Option<Duration>) -> Vec<Proposal> {
@@ -183,7 +206,12 @@ fn propose(found: &Measurements, budget: Option<Duration>) -> Vec<Proposal> {
     let (mut command, mut why) = match budget {
         Some(budget) if for_budget(budget) >= 4 * p99 => (
             for_budget(budget),
-            format!("Suits a budget of {}; commands took {} at P99.", time(budget), time(p99)),
+            format!(
+                "The budget of {} times a margin of {}, and at least 100 ms, so that a pause is not taken for a fault. Commands took {} at P99.",
+                time(budget),
+                margin(budget),
+                time(p99)
+            ),
         ),
         Some(budget) => (
             4 * p99,
@@ -214,6 +242,13 @@ fn propose(found: &Measurements, budget: Option<Duration>) -> Vec<Proposal> {
             time(took),
             name.to_uppercase()
         );
+        why.extend(budget.map(|budget| {
+            format!(
+                " The budget of {} alone would give {}.",
+                time(budget),
+                time(round(for_budget(budget)))
+            )
+        }));
     }
     let command = round(command);
     let connect =
@@ -224,30 +259,44 @@ fn propose(found: &Measurements, budget: Option<Duration>) -> Vec<Proposal> {
             "timeouts.connect",
             connect,
             format!(
-                "Connecting took {} at P99. Twenty times that, within 300 ms to 1 s.",
-                time(found.connect.p99)
+                "Connecting took {} at P99. Twenty times that, within 300 ms to 1 s.{}",
+                time(found.connect.p99),
+                if budget.is_some() { " The budget plays no part." } else { "" }
             ),
         ),
         ("timeouts.command", command, why),
         (
             "timeouts.pool",
             round(command / 2),
-            "Half the command timeout: a longer queue only adds to an overload.".into(),
+            format!(
+                "Half the command timeout of {}: a longer queue only adds to an overload.",
+                time(command)
+            ),
         ),
         (
             "timeouts.deadline",
             deadline,
-            "Room for a timeout, a reconnect, settling and one more attempt.".into(),
+            format!(
+                "Three command timeouts of {} and a connect of {}, rounded up: room for a timeout, a reconnect, settling and one more attempt.",
+                time(command),
+                time(connect)
+            ),
         ),
         (
             "backoff.base",
             round(command / 4).min(ms(100)),
-            "A quarter of the command timeout, at most 100 ms, so that three retries fit.".into(),
+            format!(
+                "A quarter of the command timeout of {}, at most 100 ms, so that three retries fit.",
+                time(command)
+            ),
         ),
         (
             "backoff.max",
             round(deadline / 2).min(ms(2000)),
-            "No delay takes more than half the deadline, or 2 s.".into(),
+            format!(
+                "Half the deadline of {}, at most 2 s, so that no pause uses a call's time up.",
+                time(deadline)
+            ),
         ),
     ]
 }

@@ -21,11 +21,14 @@ use crate::output;
   redonce check src/main/resources/application.yml --profile prod --strict
   redonce check application.properties --write-toml redonce.toml")]
 pub(crate) struct Args {
-    /// A .toml, .yml, .yaml or .properties file.
+    /// A .toml, .yml, .yaml or .properties file, or a Kubernetes ConfigMap that holds Spring's.
     file: PathBuf,
     /// The Spring profiles to apply, in place of the file's active ones.
     #[arg(long, value_delimiter = ',')]
     profile: Vec<String>,
+    /// The version of Spring Boot, such as 3.4, in place of the one in pom.xml or build.gradle.
+    #[arg(long, value_name = "VERSION")]
+    boot_version: Option<spring::Boot>,
     /// Also asks the server, changing only redonce's own keys, and proves that the timeouts fire.
     #[arg(long)]
     live: bool,
@@ -51,11 +54,14 @@ struct Checked {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let extension = args.file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let Checked { mut report, config, toml } = match &*extension {
+        "toml" if args.boot_version.is_some() => bail!("--boot-version is for Spring files"),
         "toml" if args.profile.is_empty() => native::check(&args.file)?,
         "toml" => {
             bail!("--profile is for Spring files; a redonce file has pools, and all are checked")
         }
-        "yml" | "yaml" | "properties" => spring::check(&args.file, &args.profile)?,
+        "yml" | "yaml" | "properties" => {
+            spring::check(&args.file, &args.profile, args.boot_version)?
+        }
         _ => bail!(
             "can't tell the format of {}: name it .toml, .yml, .yaml or .properties",
             args.file.display()
@@ -78,7 +84,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let to_stdout = args.write_toml.as_ref().is_some_and(|path| path.as_os_str() == "-");
     if let Some(path) = &args.write_toml {
         let toml =
-            toml.context("--write-toml needs a Spring file whose server address is known")?;
+            toml.context("--write-toml needs a Spring file whose server and database are known")?;
         if to_stdout {
             output::print(toml)?;
         } else {

@@ -2,7 +2,7 @@
 //!
 //! Nothing here is cut from the file's text: a line could hold a password beside the key at fault.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::Serialize;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::output;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Severity {
     Note,
@@ -19,7 +19,7 @@ pub(super) enum Severity {
 }
 
 /// Where a setting stands.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Place {
     pub(super) file: String,
     pub(super) line: usize,
@@ -27,7 +27,7 @@ pub(super) struct Place {
     pub(super) shown: String,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Finding {
     severity: Severity,
     code: &'static str,
@@ -59,6 +59,10 @@ impl Limit {
         if let Self::Of(time) = self { Some(time) } else { None }
     }
 
+    pub(super) fn times(self, count: u32) -> Self {
+        self.time().map_or(self, |time| Self::Of(time.saturating_mul(count)))
+    }
+
     pub(super) fn plus(self, other: Self) -> Self {
         match (self, other) {
             (Self::Of(a), Self::Of(b)) => Self::Of(a.saturating_add(b)),
@@ -82,6 +86,7 @@ impl std::fmt::Display for Limit {
 pub(super) struct Report {
     settings: Vec<Setting>,
     findings: Vec<Finding>,
+    seen: HashSet<Finding>,
 }
 
 macro_rules! findings {
@@ -98,7 +103,7 @@ impl Report {
 
     /// Pools that inherit one bad setting make one finding.
     fn add(&mut self, finding: Finding) {
-        if !self.findings.contains(&finding) {
+        if self.seen.insert(finding.clone()) {
             self.findings.push(finding);
         }
     }
@@ -129,6 +134,12 @@ impl Report {
             shown: limit.to_string(),
             origin: origin.into(),
         });
+    }
+
+    /// Takes the settings of another report, and its findings only if it is `judged`.
+    pub(super) fn absorb(&mut self, other: Self, judged: bool) {
+        self.settings.extend(other.settings);
+        other.findings.into_iter().filter(|_| judged).for_each(|finding| self.add(finding));
     }
 
     pub(super) fn sort(&mut self) {

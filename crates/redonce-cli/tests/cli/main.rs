@@ -18,6 +18,7 @@ mod proxy_pushes;
 mod released;
 mod sidecar;
 mod spring;
+mod spring_projects;
 
 use std::process::Command;
 

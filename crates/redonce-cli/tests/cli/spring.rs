@@ -19,7 +19,7 @@ spring:
           max-wait: 300ms
 ";
 
-fn settings(report: &Value, keys: &str) -> Value {
+pub(crate) fn settings(report: &Value, keys: &str) -> Value {
     keys.split(' ')
         .map(|key| {
             report["settings"].get(key).unwrap_or_else(|| panic!("no {key} in {report}")).clone()
@@ -28,7 +28,7 @@ fn settings(report: &Value, keys: &str) -> Value {
 }
 
 /// A properties file from lines under the new prefix, with `;` between them.
-fn properties(lines: &str) -> Value {
+pub(crate) fn properties(lines: &str) -> Value {
     check(
         "a.properties",
         &lines.split("; ").map(|line| format!("spring.data.redis.{line}\n")).collect::<String>(),
@@ -36,7 +36,7 @@ fn properties(lines: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_finds(report: &Value, expected: &[&str]) {
+pub(crate) fn assert_finds(report: &Value, expected: &[&str]) {
     let found = findings(report);
     assert!(expected.iter().all(|finding| found.contains(&(*finding).into())), "{found:?}");
 }

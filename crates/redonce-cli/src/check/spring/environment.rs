@@ -1,256 +1,261 @@
-//! Spring's view of a set of files: profiles decide which documents apply, and placeholders are filled in.
+//! Spring's view of an application's files: which of them it reads, and which documents apply.
 
-use std::{cell::Cell, collections::BTreeMap, path::Path};
+use std::path::Path;
 
-use anyhow::bail;
+use super::{
+    document::{Document, Entry, ITEM_END, Kind, canonical},
+    files::{EXTENSIONS, Files},
+    placeholders::Values,
+    profile,
+    project::{Boot, Project},
+    schema,
+};
+use crate::check::report::Report;
 
-use super::document::{self, Document, Entry, canonical};
+const CHOOSERS: [&str; 3] =
+    ["spring.profiles.active", "spring.profiles.include", "spring.profiles.default"];
+const MAX_PROFILES: usize = 256;
 
-/// Placeholders can multiply a small file without end.
-const MAX_EXPANSIONS: u32 = 10_000;
-const MAX_NESTING: usize = 32;
-const MAX_VALUE: usize = 1 << 20;
-
-#[derive(Default)]
-pub(super) struct Environment {
-    /// By canonical key. A later document has replaced an earlier one's.
-    pub(super) entries: BTreeMap<String, Entry>,
-    pub(super) profiles: Vec<String>,
-    /// Profiles that were asked for, and that no document or file is for.
-    pub(super) unused: Vec<String>,
-    /// The entry that names the active profile, if its value is not known.
-    pub(super) unknown_profile: Option<Entry>,
-    expansions: Cell<u32>,
+fn find<'a>(document: &'a Document, key: &str) -> Option<&'a Entry> {
+    document.iter().find(|entry| canonical(&entry.key) == key)
 }
 
-/// A value, or the placeholder in it that has none.
-pub(super) type Resolved = Result<String, String>;
-
-/// The profiles that a document is for.
-fn condition(document: &Document) -> Option<&str> {
-    let is_condition = |entry: &&Entry| {
-        matches!(&*canonical(&entry.key), "spring.config.activate.onprofile" | "spring.profiles")
-    };
-    document
-        .iter()
-        .find(is_condition)
-        .map(|entry| entry.value.trim())
-        .filter(|condition| !condition.is_empty())
+/// The entry that names the profiles that a document is for.
+fn condition(document: &Document) -> Option<&Entry> {
+    let entry = find(document, "spring.config.activate.onprofile")
+        .or_else(|| find(document, "spring.profiles"));
+    entry.filter(|entry| !entry.value.trim().is_empty())
 }
 
-pub(super) fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(',').map(str::trim).filter(|item| !item.is_empty())
-}
-
-impl Environment {
-    pub(super) fn load(path: &Path, asked: &[String]) -> anyhow::Result<Self> {
-        let mut documents = document::read(path)?;
-        let mut this = Self::default();
-        documents
-            .iter()
-            .filter(|document| condition(document).is_none())
-            .for_each(|document| this.apply(document));
-        this.choose_profiles(asked)?;
-
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        let mut used: Vec<String> =
-            documents.iter().filter_map(condition).flat_map(tokens).map(Into::into).collect();
-        for profile in this.profiles.iter().filter(|profile| !profile.contains(['/', '\\'])) {
-            // In this order, since a properties file beats a YAML file beside it.
-            for extension in ["yaml", "yml", "properties"] {
-                let beside = path.with_file_name(format!("{stem}-{profile}.{extension}"));
-                if beside.is_file() {
-                    documents.extend(document::read(&beside)?);
-                    used.push(profile.clone());
-                }
-            }
-        }
-        this.unused = asked
-            .iter()
-            .filter(|profile| {
-                !used.contains(profile) && !this.entries.contains_key(&group_key(profile))
-            })
-            .cloned()
-            .collect();
-        this.entries.clear();
-        for document in &documents {
-            if condition(document)
-                .map_or(Ok(true), |condition| matches(condition, &this.profiles))?
-            {
-                this.apply(document);
-            }
-        }
-        Ok(this)
-    }
-
-    fn apply(&mut self, document: &Document) {
-        self.entries.extend(document.iter().map(|entry| (canonical(&entry.key), entry.clone())));
-    }
-
-    fn choose_profiles(&mut self, asked: &[String]) -> anyhow::Result<()> {
-        let mut unknown = None;
-        let mut named = |key: &str| {
-            let Some(entry) = self.entries.get(key) else { return anyhow::Ok(Vec::new()) };
-            let value = self
-                .resolve(entry)?
-                .inspect_err(|_| unknown = Some(entry.clone()))
-                .unwrap_or_default();
-            Ok(list(&value).map(String::from).collect::<Vec<_>>())
-        };
-        let mut waiting = [
-            named("spring.profiles.include")?,
-            if asked.is_empty() { named("spring.profiles.active")? } else { asked.into() },
-        ]
-        .concat();
-        if waiting.is_empty() {
-            waiting = named("spring.profiles.default")?;
-            waiting.extend(waiting.is_empty().then(|| "default".into()));
-        }
-        let mut profiles = Vec::new();
-        waiting.reverse();
-        while let Some(profile) = waiting.pop() {
-            if !profiles.contains(&profile) && profiles.len() < 256 {
-                waiting.extend(named(&group_key(&profile))?.into_iter().rev());
-                profiles.push(profile);
-            }
-        }
-        (self.profiles, self.unknown_profile) = (profiles, unknown);
-        Ok(())
-    }
-
-    /// An entry's value. A placeholder takes an environment variable, another key, or its default.
-    pub(super) fn resolve(&self, entry: &Entry) -> anyhow::Result<Resolved> {
-        let resolved = self.expand(&entry.value, &mut vec![canonical(&entry.key)]);
-        let resolved = resolved
-            .map_err(|error| error.context(format!("{}: line {}", entry.file, entry.line)))?;
-        let is_marker =
-            |value: &str| value.len() > 2 && value.starts_with('@') && value.ends_with('@');
-        Ok(resolved.and_then(|value| {
-            if is_marker(value.trim()) { Err("a build tool's @marker@".into()) } else { Ok(value) }
-        }))
-    }
-
-    /// `trail` has the keys whose values are being expanded.
-    fn expand(&self, mut text: &str, trail: &mut Vec<String>) -> anyhow::Result<Resolved> {
-        let mut out = String::new();
-        while let Some((before, inside, after)) = first_placeholder(text) {
-            if self.expansions.replace(self.expansions.get() + 1) > MAX_EXPANSIONS
-                || trail.len() > MAX_NESTING
-                || out.len() > MAX_VALUE
-            {
-                bail!("its placeholders expand without end");
-            }
-            let colon = outside_braces(inside, ':');
-            let (name, default) =
-                colon.map_or((inside, None), |at| (&inside[..at], Some(&inside[at + 1..])));
-            trail.push(String::new());
-            let value = match self.expand(name, trail)? {
-                Ok(name) => self.look_up(&name, default, trail)?,
-                unknown => unknown,
-            };
-            trail.pop();
-            let Ok(value) = value else { return Ok(value) };
-            out = out + before + &value;
-            text = after;
-        }
-        Ok(Ok(out + text))
-    }
-
-    fn look_up(
-        &self,
-        name: &str,
-        default: Option<&str>,
-        trail: &mut Vec<String>,
-    ) -> anyhow::Result<Resolved> {
-        let variable = |name: &str| {
-            (!name.is_empty() && !name.contains(['=', '\0']))
-                .then(|| std::env::var(name).ok())
-                .flatten()
-        };
-        if let Some(value) =
-            variable(name).or_else(|| variable(&name.replace(['.', '-'], "_").to_uppercase()))
-        {
-            return Ok(Ok(value));
-        }
-        let key = canonical(name);
-        match (self.entries.get(&key), default) {
-            (Some(_), _) if trail.contains(&key) => {
-                bail!("its placeholders form a cycle, through `{}`", name.escape_debug())
-            }
-            (Some(entry), _) => {
-                trail.pop();
-                trail.push(key);
-                self.expand(&entry.value, trail)
-            }
-            (None, Some(default)) => self.expand(default, trail),
-            (None, None) => Ok(Err(format!("${{{}}}", name.escape_debug()))),
-        }
-    }
+fn names(text: &str) -> Vec<String> {
+    text.split([',', ITEM_END])
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .map(Into::into)
+        .collect()
 }
 
 fn group_key(profile: &str) -> String {
     canonical(&format!("spring.profiles.group.{profile}"))
 }
 
-/// The text before the first `${…}`, inside it, and after it.
-fn first_placeholder(text: &str) -> Option<(&str, &str, &str)> {
-    let (before, rest) = text.split_once("${")?;
-    let end = outside_braces(rest, '}')?;
-    Some((before, &rest[..end], &rest[end + 1..]))
+/// The keys that apply, and whether the file that was named has any for Redis.
+pub(super) struct Environment {
+    pub(super) values: Values,
+    pub(super) main_has_redis: bool,
 }
 
-fn outside_braces(text: &str, wanted: char) -> Option<usize> {
-    let mut depth = 0;
-    text.find(|c| {
-        let found = c == wanted && depth == 0;
-        depth += i32::from(c == '{') - i32::from(c == '}');
-        found
-    })
+/// The documents of each file with this stem.
+fn read_stem(files: &mut Files, stem: &str) -> anyhow::Result<Vec<Document>> {
+    let mut documents = Vec::new();
+    for extension in EXTENSIONS {
+        let name = format!("{stem}.{extension}");
+        let name = if name.eq_ignore_ascii_case(&files.main) { files.main.clone() } else { name };
+        documents.extend(files.read(&name)?.into_iter().flatten());
+    }
+    Ok(documents)
 }
 
-const OPERATORS: [char; 6] = ['!', '&', '|', ',', '(', ')'];
+impl Environment {
+    pub(super) fn load(
+        files: &mut Files,
+        project: &Project,
+        asked: &[String],
+        report: &mut Report,
+    ) -> anyhow::Result<Self> {
+        let main = files.main.clone();
+        let own = [files.read(&main)?.unwrap_or_default().concat(), files.loose_keys()].concat();
+        let main_has_redis = own.iter().any(|entry| schema::is_redis_key(&canonical(&entry.key)));
+        let stem = Path::new(&main).file_stem().unwrap_or_default().to_string_lossy();
 
-fn tokens(expression: &str) -> impl Iterator<Item = &str> {
-    let split = expression.split_inclusive(OPERATORS).flat_map(|piece| {
-        let (name, operator) = piece.split_at(piece.trim_end_matches(OPERATORS).len());
-        [name.trim(), operator]
-    });
-    split.filter(|token| !token.is_empty())
-}
+        // A profile's file means something only on top of the common one.
+        let (mut stem, mut asked) = (&*stem, asked.to_vec());
+        if let Some((common @ ("application" | "bootstrap"), profile)) = stem.split_once('-')
+            && !read_stem(files, common)?.is_empty()
+        {
+            stem = common;
+            asked.extend((!asked.iter().any(|it| it == profile)).then(|| profile.into()));
+        }
+        let stems = match stem {
+            "bootstrap" if main_has_redis => vec![stem, "application"],
+            "application" if project.has("spring-cloud-starter-bootstrap") => {
+                vec!["bootstrap", stem]
+            }
+            _ => vec![stem],
+        };
 
-/// Whether a profile expression such as `prod & !eu` holds.
-fn matches(expression: &str, active: &[String]) -> anyhow::Result<bool> {
-    fn term<'a>(
-        tokens: &mut impl Iterator<Item = &'a str>,
-        active: &[String],
-        depth: usize,
-    ) -> Option<bool> {
-        match tokens.next().filter(|_| depth < MAX_NESTING)? {
-            "!" => Some(!term(tokens, active, depth + 1)?),
-            "(" => chain(tokens, active, depth + 1, Some(")")),
-            name => {
-                (!name.contains(OPERATORS)).then(|| active.iter().any(|profile| profile == name))
+        let common =
+            stems.iter().map(|stem| read_stem(files, stem)).collect::<Result<Vec<_>, _>>()?;
+        let mut values = Values::default();
+        common
+            .iter()
+            .flatten()
+            .filter(|it| condition(it).is_none())
+            .for_each(|it| values.apply(it));
+        let profiles = choose_profiles(&values, &asked, project.boot, report)?;
+        report.set(
+            "profiles",
+            profiles.join(","),
+            if asked.is_empty() { "the file" } else { "--profile, or the file's name" },
+        );
+
+        let (mut documents, mut used) = (Vec::new(), Vec::new());
+        for (stem, common) in stems.iter().zip(common) {
+            documents.extend(common.into_iter().map(|document| (document, false)));
+            for profile in profiles.iter().filter(|profile| !profile.contains(['/', '\\'])) {
+                let more = read_stem(files, &format!("{stem}-{profile}"))?;
+                used.extend((!more.is_empty()).then(|| profile.clone()));
+                documents.extend(more.into_iter().map(|document| (document, true)));
             }
         }
-    }
-    fn chain<'a>(
-        tokens: &mut impl Iterator<Item = &'a str>,
-        active: &[String],
-        depth: usize,
-        end: Option<&str>,
-    ) -> Option<bool> {
-        let mut holds = term(tokens, active, depth)?;
-        loop {
-            match tokens.next() {
-                Some("&") => holds &= term(tokens, active, depth)?,
-                Some("|") => holds |= term(tokens, active, depth)?,
-                Some(",") => return Some(chain(tokens, active, depth + 1, end)? || holds),
-                other => return (other == end).then_some(holds),
+        let mut applied = Values::default();
+        for (document, in_profile_file) in &documents {
+            let condition = condition(document);
+            misplaced(document, *in_profile_file || condition.is_some(), project.boot, report);
+            let mut holds = on_this_platform(document, files, report);
+            if let Some(entry) = condition {
+                let expression = values.resolve(entry)?.unwrap_or_else(|_| entry.value.clone());
+                let expression = expression.replace(ITEM_END, ",");
+                used.extend(profile::tokens(&expression).map(String::from));
+                holds &= profile::matches(&expression, &profiles)?;
+            }
+            if holds {
+                applied.apply(document);
             }
         }
+        applied.apply(&files.loose_keys());
+
+        for profile in asked
+            .iter()
+            .filter(|it| !used.contains(it) && !values.entries.contains_key(&group_key(it)))
+        {
+            let message =
+                format!("no document or file is for the profile `{}`", profile.escape_debug());
+            report.warning(
+                "unknown-profile",
+                None,
+                message,
+                "Only the common settings were read.",
+                "check its spelling",
+            );
+        }
+        if let Some(entry) = applied.entries.get("spring.config.import") {
+            report.note(
+                "not-checked",
+                Some(entry.place()),
+                "what the file imports was not read",
+                "Its settings beat those shown here.",
+                "check the imported file too",
+            );
+        }
+        if let Some(entry) =
+            documents.iter().flat_map(|(it, _)| it).find(|it| it.kind == Kind::Marker)
+        {
+            report.note(
+                "build-marker",
+                Some(entry.place()),
+                "Spring can't parse the file unless the build replaces this @marker@",
+                "No value in YAML may start with `@`.",
+                "put the value in quotes if it is no marker",
+            );
+        }
+        Ok(Self { values: applied, main_has_redis })
     }
-    match chain(&mut tokens(expression), active, 0, None) {
-        Some(holds) => Ok(holds),
-        None => bail!("`{}` is not a profile expression", expression.escape_debug()),
+}
+
+fn on_this_platform(document: &Document, files: &Files, report: &mut Report) -> bool {
+    let Some(entry) = find(document, "spring.config.activate.oncloudplatform") else { return true };
+    let here = if files.is_config_map() { "kubernetes" } else { "none" };
+    let holds = entry.value.eq_ignore_ascii_case(here);
+    if !holds {
+        report.note(
+            "not-checked",
+            Some(entry.place()),
+            "this document was not read",
+            "It applies only on its cloud platform.",
+            "",
+        );
     }
+    holds
+}
+
+/// Reports the keys about profiles that Boot does not allow where they stand.
+fn misplaced(document: &Document, is_for_a_profile: bool, boot: Option<Boot>, report: &mut Report) {
+    if let Some(entry) = find(document, "spring.profiles") {
+        let finding = if boot >= Some(Boot(3, 0)) { Report::error } else { Report::warning };
+        finding(
+            report,
+            "invalid-profile",
+            Some(entry.place()),
+            "Spring Boot 3 and later refuse `spring.profiles`",
+            "The application fails to start there.",
+            "write `spring.config.activate.on-profile`",
+        );
+    } else if is_for_a_profile && boot.is_none_or(|boot| boot >= Boot(2, 4)) {
+        for entry in CHOOSERS.iter().filter_map(|key| find(document, key)) {
+            report.error(
+                "invalid-profile",
+                Some(entry.place()),
+                "the settings of a profile can't choose profiles",
+                "Spring Boot refuses that from 2.4.",
+                "move it to the common settings, or use `spring.profiles.group`",
+            );
+        }
+    }
+}
+
+fn choose_profiles(
+    values: &Values,
+    asked: &[String],
+    boot: Option<Boot>,
+    report: &mut Report,
+) -> anyhow::Result<Vec<String>> {
+    let mut named = |key: &str| {
+        let Some(entry) = values.entries.get(key) else { return anyhow::Ok(Vec::new()) };
+        let Ok(value) = values.resolve(entry)? else {
+            report.warning(
+                "unresolved",
+                Some(entry.place()),
+                "the active profile is not known here",
+                "It is set at build time or at run time, so its settings were not read.",
+                "pass --profile",
+            );
+            return Ok(Vec::new());
+        };
+        let is_valid = |name: &String| {
+            name.chars().all(|c| c.is_alphanumeric() || "-_.+@".contains(c))
+                && name.trim_matches(|c: char| !c.is_alphanumeric()) == name
+        };
+        let validates =
+            values.entries.get("spring.profiles.validate").is_none_or(|it| it.value != "false");
+        if validates
+            && boot.is_none_or(|boot| boot >= Boot(3, 5))
+            && !names(&value).iter().all(is_valid)
+        {
+            report.error(
+                "invalid-profile",
+                Some(entry.place()),
+                "this is not the name of a profile",
+                "The application fails to start from Spring Boot 3.5.",
+                "use letters and digits, with `-_.+@` only between them",
+            );
+        }
+        Ok(names(&value))
+    };
+    let [active, include, default] = CHOOSERS;
+    let mut waiting =
+        [named(include)?, if asked.is_empty() { named(active)? } else { asked.into() }].concat();
+    if waiting.is_empty() {
+        waiting = named(default)?;
+        waiting.extend(waiting.is_empty().then(|| "default".into()));
+    }
+    let mut profiles = Vec::new();
+    waiting.reverse();
+    while let Some(profile) = waiting.pop() {
+        if !profiles.contains(&profile) && profiles.len() < MAX_PROFILES {
+            waiting.extend(named(&group_key(&profile))?.into_iter().rev());
+            profiles.push(profile);
+        }
+    }
+    Ok(profiles)
 }

@@ -1,33 +1,18 @@
-//! The keys that Spring Boot binds for Redis, and the values of those that a file sets.
+//! The values that an application's files give to Spring Boot's Redis keys.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    document::{Entry, canonical},
-    environment::{Environment, Resolved},
+    convert::{Type, Value},
+    document::{Entry, Kind, Slip, canonical},
+    placeholders::Values,
+    project::Boot,
+    schema::{self, NEW, OLD},
 };
 use crate::check::{
     report::{Limit, Place, Report},
     rules::closest,
 };
-
-pub(super) const NEW: &str = "spring.data.redis.";
-const OLD: &str = "spring.redis.";
-
-const KNOWN: &str = "host port database url username password client-name client-type timeout connect-timeout \
-    ssl ssl.enabled ssl.bundle sentinel.master sentinel.nodes sentinel.username sentinel.password \
-    cluster.nodes cluster.max-redirects masterreplica.nodes repositories.enabled \
-    lettuce.shutdown-timeout lettuce.read-from lettuce.cluster.refresh.adaptive \
-    lettuce.cluster.refresh.period lettuce.cluster.refresh.dynamic-refresh-sources";
-const POOL: [&str; 6] =
-    ["enabled", "max-active", "max-idle", "min-idle", "max-wait", "time-between-eviction-runs"];
-
-fn known() -> Vec<String> {
-    let pools = ["lettuce", "jedis"]
-        .into_iter()
-        .flat_map(|driver| POOL.map(|key| format!("{driver}.pool.{key}")));
-    KNOWN.split_whitespace().map(String::from).chain(pools).collect()
-}
 
 /// A setting's value, and where the file sets it.
 pub(super) struct Found<T> {
@@ -35,89 +20,192 @@ pub(super) struct Found<T> {
     pub(super) place: Option<Place>,
 }
 
-/// The Redis settings that are set and not empty, by their key below the prefix.
+/// The settings that are set, by their key below the prefix. A value is `None` if it is not known
+/// or not valid.
 pub(super) struct Keys {
     pub(super) prefix: &'static str,
-    set: BTreeMap<String, (Entry, Resolved)>,
-}
-
-pub(super) fn place(entry: &Entry) -> Place {
-    Place {
-        file: entry.file.clone(),
-        line: entry.line,
-        shown: entry.key.escape_debug().to_string(),
-    }
+    set: BTreeMap<String, (Place, Option<Value>)>,
 }
 
 impl Keys {
-    /// Reports the keys that Spring does not read.
-    pub(super) fn gather(environment: &Environment, report: &mut Report) -> anyhow::Result<Self> {
+    pub(super) fn empty(prefix: &'static str) -> Self {
+        Self { prefix, set: BTreeMap::new() }
+    }
+
+    /// Reports the keys that Spring does not read, and the values that it refuses or misreads.
+    pub(super) fn gather(
+        values: &Values,
+        boot: Option<Boot>,
+        report: &mut Report,
+    ) -> anyhow::Result<Self> {
         let under = |prefix: &'static str| {
-            let all = environment
+            let all = values
                 .entries
                 .iter()
                 .filter_map(move |(key, entry)| Some((key.strip_prefix(prefix)?, entry)));
-            // Boot 2 has this one under the new prefix too.
-            all.filter(|(key, entry)| {
-                !key.starts_with("repositories.") && !entry.value.trim().is_empty()
+            // These two have one prefix in every version.
+            all.filter(move |(key, _)| {
+                !key.starts_with("repositories.")
+                    && (prefix == NEW || !key.starts_with("redisson."))
             })
         };
-        let prefix =
-            if under(NEW).next().is_none() && under(OLD).next().is_some() { OLD } else { NEW };
-        for (at, (key, entry)) in under(OLD).enumerate() {
-            if prefix == NEW {
-                let message = format!("`{}` is ignored", entry.key.escape_debug());
-                report.warning("ignored-key", Some(place(entry)), message, "Spring Boot 3 no longer binds `spring.redis`, and this file has settings under `spring.data.redis`.", format!("move it to `{NEW}{key}`"));
-            } else if at == 0 {
-                report.note(
-                    "boot-2",
-                    Some(place(entry)),
-                    "read as Spring Boot 2, since the settings are under `spring.redis`",
-                    "Boot 3 ignores all of them.",
-                    "move them to `spring.data.redis` when you upgrade",
-                );
-            }
+        let filled = |prefix| under(prefix).filter(|(_, entry)| !entry.value.trim().is_empty());
+        let looks_old = filled(NEW).next().is_none() && filled(OLD).next().is_some();
+        let is_old = boot.map_or(looks_old, |boot| boot < Boot(3, 0));
+        let (prefix, other) = if is_old { (OLD, NEW) } else { (NEW, OLD) };
+        for (_, entry) in filled(other) {
+            let why = match boot {
+                Some(boot) => format!("Spring Boot {boot} binds only the keys under `{}`.", prefix.trim_end_matches('.')),
+                None => "Spring Boot 3 no longer binds `spring.redis`, and this file has settings under `spring.data.redis`.".into(),
+            };
+            report.warning(
+                "ignored-key",
+                Some(entry.place()),
+                format!("`{}` is ignored", entry.shown_key()),
+                why,
+                format!("move it under `{}`", prefix.trim_end_matches('.')),
+            );
+        }
+        if let (None, true, Some((_, entry))) = (boot, is_old, filled(OLD).next()) {
+            report.note(
+                "boot-2",
+                Some(entry.place()),
+                "read as Spring Boot 2, since the settings are under `spring.redis`",
+                "Boot 3 ignores all of them.",
+                "move them to `spring.data.redis` when you upgrade",
+            );
         }
 
-        let (known, mut set) = (known(), BTreeMap::new());
+        let mut known = schema::keys();
+        known.retain(|(name, _)| boot.is_none_or(|boot| schema::is_bound(name, boot)));
+        let names: Vec<_> = known.iter().map(|(name, _)| canonical(name)).collect();
+        let mut this = Self::empty(prefix);
         for (key, entry) in under(prefix) {
-            let Some(name) = known.iter().find(|known| canonical(known) == key) else {
+            let is_group =
+                |name: &String| name.strip_prefix(key).is_some_and(|rest| rest.starts_with('.'));
+            if let Some((name, kind)) =
+                names.iter().position(|name| name == key).map(|at| &known[at])
+            {
+                this.bind(name, *kind, entry, values, report)?;
+            } else if entry.value.trim().is_empty() {
+                // An empty key that nothing binds does no harm.
+            } else if names.iter().any(is_group) && entry.kind != Kind::List {
+                report.error(
+                    "invalid-value",
+                    Some(entry.place()),
+                    format!("`{key}` takes keys below it, and no value"),
+                    "The application fails to start.",
+                    "put a space after each colon, and indent the keys below it",
+                );
+            } else if key == "lettuce.cluster.refresh.adaptive" {
+                report.note(
+                    "ignored-key",
+                    Some(entry.place()),
+                    "`adaptive` is ignored",
+                    format!("From Spring Boot {} it is always on.", schema::ALWAYS_ADAPTIVE),
+                    "remove it",
+                );
+            } else {
                 unknown_key(report, entry, key, prefix, &known);
-                continue;
-            };
-            let value = environment.resolve(entry)?;
-            match &value {
-                Ok(value) if value.trim().is_empty() => continue,
-                Ok(_) => {}
-                Err(placeholder) => {
-                    // A password may contain what looks like a placeholder.
-                    let needs = if name.ends_with("password") || name == "url" {
-                        "a placeholder"
-                    } else {
-                        placeholder
-                    };
-                    let finding = if name.contains("timeout") || name.contains("pool") {
-                        Report::warning
-                    } else {
-                        Report::note
-                    };
-                    finding(
-                        report,
-                        "unresolved",
-                        Some(place(entry)),
-                        format!("`{name}` is not known here: it needs {needs}"),
-                        "It is set at build time or at run time, so it was not checked.",
-                        "set the environment variable for this check, or give the placeholder a default",
-                    );
-                }
             }
-            set.insert(name.clone(), (entry.clone(), value));
         }
-        Ok(Self { prefix, set })
+        Ok(this)
+    }
+
+    /// Takes an entry's value for the setting `name`.
+    pub(super) fn bind(
+        &mut self,
+        name: &str,
+        kind: Type,
+        entry: &Entry,
+        values: &Values,
+        report: &mut Report,
+    ) -> anyhow::Result<()> {
+        let mut place = entry.place();
+        if matches!(entry.kind, Kind::List | Kind::BrokenList) && kind != Type::List {
+            report.warning(
+                "ignored-key",
+                Some(place),
+                format!("`{name}` is ignored, since it is a list"),
+                "Spring Boot binds one value here, and says nothing about a list.",
+                "write one value, in quotes if it has brackets",
+            );
+            return Ok(());
+        }
+        let value = match values.resolve(entry)? {
+            _ if entry.kind == Kind::Ambiguous => {
+                report.warning(
+                    "unresolved",
+                    Some(place.clone()),
+                    format!("`{name}` is set twice, in two spellings"),
+                    "Which one Spring takes does not follow from their order.",
+                    "keep one",
+                );
+                None
+            }
+            Err(placeholder) => {
+                // A password may contain what looks like a placeholder.
+                let needs = if name.ends_with("password") || name == "url" {
+                    "a placeholder"
+                } else {
+                    &placeholder
+                };
+                let finding = if name.contains("timeout") || name.contains("pool") {
+                    Report::warning
+                } else {
+                    Report::note
+                };
+                finding(
+                    report,
+                    "unresolved",
+                    Some(place.clone()),
+                    format!("`{name}` is not known here: it needs {needs}"),
+                    "It is set at build time or at run time, so it was not checked.",
+                    "set the environment variable for this check, or give the placeholder a default",
+                );
+                None
+            }
+            Ok(text) => {
+                let value = kind.convert(&text, entry.kind);
+                match value {
+                    None => {
+                        let fix = entry
+                            .slip
+                            .map_or("mend the value, or remove the key", |slip| explain(slip).1);
+                        report.error(
+                            "invalid-value",
+                            Some(place.clone()),
+                            format!("`{name}` is not {}", kind.form()),
+                            "The application fails to start.",
+                            fix,
+                        );
+                    }
+                    // Only a valid value of a type that is no secret is ever shown.
+                    Some(_) if !matches!(kind, Type::Text | Type::List) => {
+                        place.shown += &format!(": {}", text.trim())
+                    }
+                    Some(_) => {}
+                }
+                value.inspect(|_| misread(name, kind, entry.slip, &place, report))
+            }
+        };
+        self.put(name, place, value);
+        Ok(())
+    }
+
+    pub(super) fn put(&mut self, name: &str, place: Place, value: Option<Value>) {
+        if value != Some(Value::Unset) {
+            self.set.insert(name.into(), (place, value));
+        }
+    }
+
+    /// Where a key stands, even if its value is empty.
+    pub(super) fn mention(&self, key: &str) -> Option<Place> {
+        self.set.get(key).map(|(place, _)| place.clone())
     }
 
     pub(super) fn place(&self, key: &str) -> Option<Place> {
-        self.set.get(key).map(|(entry, _)| place(entry))
+        self.mention(key).filter(|_| self.text(key) != Some(""))
     }
 
     /// The keys that are set under `start`.
@@ -125,89 +213,119 @@ impl Keys {
         self.set.keys().map(String::as_str).filter(move |key| key.starts_with(start))
     }
 
+    fn find<'a, T>(
+        &'a self,
+        key: &str,
+        default: Option<T>,
+        pick: impl Fn(&'a Value) -> Option<T>,
+    ) -> Found<Option<T>> {
+        match self.set.get(key) {
+            Some((place, value)) => {
+                Found { value: value.as_ref().and_then(pick), place: Some(place.clone()) }
+            }
+            None => Found { value: default, place: None },
+        }
+    }
+
     /// `None` if it is not set, or not known.
     pub(super) fn text(&self, key: &str) -> Option<&str> {
-        self.set.get(key)?.1.as_deref().ok()
+        self.find(key, None, |it| if let Value::Text(text) = it { Some(&**text) } else { None })
+            .value
     }
 
-    pub(super) fn is_unknown(&self, key: &str) -> bool {
-        self.set.get(key).is_some_and(|(_, value)| value.is_err())
-    }
-
-    /// The value is `None` if it is not known or not valid. Only a valid one is ever shown.
-    pub(super) fn parse<T>(
-        &self,
-        report: &mut Report,
-        key: &str,
-        default: T,
-        form: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Found<Option<T>> {
-        let Some(mut place) = self.place(key) else {
-            return Found { value: Some(default), place: None };
-        };
-        let text = self.text(key).map(str::trim);
-        let value = text.and_then(parse);
-        match (text, &value) {
-            (Some(text), Some(_)) => place.shown += &format!(": {text}"),
-            (Some(_), None) => report.error(
-                "invalid-value",
-                Some(place.clone()),
-                format!("`{key}` is not {form}"),
-                "The application fails to start.",
-                "in a properties file, a comment needs a line of its own",
-            ),
-            _ => {}
-        }
-        Found { value, place: Some(place) }
-    }
-
-    pub(super) fn number(
-        &self,
-        report: &mut Report,
-        key: &str,
-        default: i64,
-    ) -> Found<Option<i64>> {
-        self.parse(report, key, default, "a whole number", |text| text.parse().ok())
-    }
-
-    pub(super) fn flag(
-        &self,
-        report: &mut Report,
-        key: &str,
-        default: bool,
-    ) -> Found<Option<bool>> {
-        self.parse(report, key, default, "true or false", |text| match &*text.to_lowercase() {
-            "true" | "on" | "yes" | "1" => Some(true),
-            "false" | "off" | "no" | "0" => Some(false),
-            _ => None,
+    pub(super) fn list(&self, key: &str) -> Found<Option<&[String]>> {
+        self.find(key, Some(&[][..]), |it| {
+            if let Value::List(list) = it { Some(&list[..]) } else { None }
         })
     }
 
+    pub(super) fn number(&self, key: &str, default: i64) -> Found<Option<i64>> {
+        self.find(key, Some(default), |it| {
+            if let Value::Number(number) = it { Some(*number) } else { None }
+        })
+    }
+
+    pub(super) fn flag(&self, key: &str, default: bool) -> Found<Option<bool>> {
+        self.find(
+            key,
+            Some(default),
+            |it| if let Value::Flag(flag) = it { Some(*flag) } else { None },
+        )
+    }
+
     /// A negative duration is unlimited, and so is zero unless `zero_counts`.
-    pub(super) fn limit(
-        &self,
-        report: &mut Report,
-        key: &str,
-        default: Limit,
-        zero_counts: bool,
-    ) -> Found<Limit> {
-        let limit = |text: &str| {
-            let seconds = seconds(text)?;
-            Some(if seconds < 0.0 || (seconds == 0.0 && !zero_counts) {
-                Limit::Unlimited
-            } else {
-                Limit::Of(Duration::try_from_secs_f64(seconds).ok()?)
-            })
-        };
-        let Found { value, place } =
-            self.parse(report, key, default, "a duration such as 500ms, 2s or PT0.5S", limit);
+    pub(super) fn limit(&self, key: &str, default: Limit, zero_counts: bool) -> Found<Limit> {
+        let Found { value, place } = self.find(key, Some(default), |it| match *it {
+            Value::Nanoseconds(nanos) if nanos < i128::from(!zero_counts) => Some(Limit::Unlimited),
+            Value::Nanoseconds(nanos) => {
+                Some(Limit::Of(Duration::from_nanos_u128(nanos.unsigned_abs())))
+            }
+            _ => None,
+        });
         Found { value: value.unwrap_or(Limit::Unknown), place }
     }
 }
 
-fn unknown_key(report: &mut Report, entry: &Entry, key: &str, prefix: &str, known: &[String]) {
-    let names = || known.iter().map(String::as_str);
+/// What Spring does, and the fix.
+fn explain(slip: Slip) -> (&'static str, &'static str) {
+    match slip {
+        Slip::Respelt => (
+            "Spring reads YAML 1.1, in which this is a number or a boolean, and spells that its own way.",
+            "put the value in quotes",
+        ),
+        Slip::Base => (
+            "Spring reads YAML 1.1, in which a leading zero makes a number octal, and colons make it base 60.",
+            "put the value in quotes",
+        ),
+        Slip::Anchor => {
+            ("In YAML, `&` starts an anchor, so the value is empty.", "put the value in quotes")
+        }
+        Slip::Latin1 => (
+            "Spring reads a properties file as ISO 8859-1, and this is UTF-8.",
+            r"write each character beyond ASCII as \uXXXX, or use YAML",
+        ),
+        Slip::Backslash => {
+            ("In a properties file, a backslash starts an escape.", "write each backslash twice")
+        }
+        Slip::Surroundings => (
+            "In a properties file, quotes, spaces at the end and a comment on the same line are part of the value.",
+            "remove quotes and spaces, and give a comment a line of its own",
+        ),
+    }
+}
+
+fn misread(name: &str, kind: Type, slip: Option<Slip>, place: &Place, report: &mut Report) {
+    let (finding, slip) = match (kind, slip) {
+        (Type::Text, Some(slip)) if slip != Slip::Surroundings => {
+            (Report::error as fn(&mut Report, _, _, String, &'static str, &'static str), slip)
+        }
+        (Type::Text, Some(slip)) | (_, Some(slip @ Slip::Base)) => (Report::warning as _, slip),
+        _ => return,
+    };
+    let (why, fix) = explain(slip);
+    let so = if name.ends_with("password") && slip != Slip::Surroundings {
+        ", so the login fails"
+    } else {
+        ""
+    };
+    finding(
+        report,
+        "misread-value",
+        Some(place.clone()),
+        format!("Spring does not read `{name}` as it looks{so}"),
+        why,
+        fix,
+    );
+}
+
+fn unknown_key(
+    report: &mut Report,
+    entry: &Entry,
+    key: &str,
+    prefix: &str,
+    known: &[(String, Type)],
+) {
+    let names = || known.iter().map(|(name, _)| name.as_str());
     let fix = match key {
         "user" => Some("username".into()),
         "commandtimeout" | "readtimeout" | "sotimeout" => Some("timeout".into()),
@@ -227,52 +345,16 @@ fn unknown_key(report: &mut Report, entry: &Entry, key: &str, prefix: &str, know
             "Spring Boot does not bind this key, and says nothing about it, unless your own code reads it."
         }
     };
-    let fix = fix.map_or("remove it".into(), |name| format!("did you mean `{prefix}{name}`?"));
+    let fix = fix.map(|name| format!("{prefix}{name}"));
+    let fix = if key.starts_with("redisson.") { Some(format!("{OLD}{key}")) } else { fix };
+    let fix = fix
+        .filter(|_| entry.shown_key() == entry.key)
+        .map_or("remove it".into(), |name| format!("did you mean `{name}`?"));
     report.warning(
         "unknown-key",
-        Some(place(entry)),
-        format!("`{}` is ignored", entry.key.escape_debug()),
+        Some(entry.place()),
+        format!("`{}` is ignored", entry.shown_key()),
         why,
         fix,
     );
-}
-
-/// Reads `5000` (milliseconds), `10s`, `-1ms` or ISO 8601's `PT0.5S`.
-fn seconds(text: &str) -> Option<f64> {
-    let text = text.to_lowercase();
-    let (sign, unsigned) =
-        text.strip_prefix('-').map_or((1.0, text.trim_start_matches('+')), |rest| (-1.0, rest));
-    let Some(mut rest) = unsigned.strip_prefix('p') else {
-        let (digits, unit) = unsigned
-            .split_at(unsigned.find(|c: char| !c.is_ascii_digit()).unwrap_or(unsigned.len()));
-        let units = [
-            ("", 1e-3),
-            ("ns", 1e-9),
-            ("us", 1e-6),
-            ("ms", 1e-3),
-            ("s", 1.0),
-            ("m", 60.0),
-            ("h", 3600.0),
-            ("d", 86_400.0),
-        ];
-        let nanos = digits.parse::<u64>().ok()? as f64
-            * (units.iter().find(|(name, _)| *name == unit)?.1 * 1e9);
-        return Some(sign * nanos.round() / 1e9);
-    };
-    let mut total = None;
-    for (unit, size) in [('d', 86_400.0), ('t', 0.0), ('h', 3600.0), ('m', 60.0), ('s', 1.0)] {
-        match rest.split_once(unit) {
-            Some(("", after)) if unit == 't' => rest = after,
-            None if unit == 't' => break,
-            Some((number, after)) => {
-                total = Some(
-                    total.unwrap_or(0.0)
-                        + number.parse::<f64>().ok().filter(|number| number.is_finite())? * size,
-                );
-                rest = after;
-            }
-            None => {}
-        }
-    }
-    total.filter(|_| rest.is_empty()).map(|total| sign * total)
 }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use redonce::Config;
-
 use super::{
-    environment::list,
-    keys::{Keys, NEW},
+    keys::{Found, Keys},
     origin,
+    project::Boot,
+    schema::OLD,
+    topology::{FAILS, choose_database, mode, nodes, plain_host, tls, url},
 };
 use crate::check::report::{Limit, Report};
 
@@ -28,128 +28,80 @@ fn quoted(text: &str) -> String {
 }
 
 impl Server {
-    pub(super) fn read(keys: &Keys, report: &mut Report) -> Self {
-        let text = |key| keys.text(key).map(String::from);
-        let (port, database) =
-            (keys.number(report, "port", 6379), keys.number(report, "database", 0));
-        let mut host = text("host")
-            .map(|host| host.trim().to_owned())
-            .or((!keys.is_unknown("host")).then(|| "localhost".into()));
-        let mut tls = [
-            keys.flag(report, "ssl.enabled", keys.place("ssl.bundle").is_some()),
-            keys.flag(report, "ssl", false),
-        ]
-        .iter()
-        .any(|flag| flag.value == Some(true));
-        if let (NEW, Some(place)) = (keys.prefix, keys.place("ssl")) {
-            report.error(
-                "bare-ssl",
-                Some(place),
-                "`ssl` takes no value of its own from Spring Boot 3.1",
-                "The application fails to start, unless it is on Boot 3.0.",
-                "write `ssl.enabled`",
-            );
-        }
+    pub(super) fn read(keys: &Keys, boot: Option<Boot>, report: &mut Report) -> Self {
+        let text = |key| keys.text(key).filter(|text| !text.is_empty()).map(String::from);
+        let mode = mode(keys, report);
+        let mut tls = tls(keys, boot, report);
         let (mut username, mut password, mut has_password) =
             (text("username"), text("password"), keys.place("password").is_some());
-        let (mut port_value, mut db, mut from) =
-            (port.value, database.value, [keys.place("host"), port.place, database.place]);
-
-        if let Some(place) = keys.place("url") {
-            for key in ["host", "port", "username", "password"]
-                .into_iter()
-                .filter(|key| keys.place(key).is_some())
-            {
-                report.warning("overridden-by-url", keys.place(key), format!("`{key}` is ignored, since `url` is set"), "`url` overrides the host, the port, the user and the password, even where it has none.", "put it in the URL, or remove `url`");
-            }
-            let url = keys.text("url").map(str::trim);
-            tls |= url.is_some_and(|url| url.starts_with("rediss:"));
-            // Parameters that redonce would refuse don't keep Spring from starting.
-            let plain = url
-                .map(|url| {
-                    url.rsplit_once('?')
-                        .filter(|(_, query)| !query.contains('@'))
-                        .map_or(url, |(url, _)| url)
-                })
-                .map(|url| url.replacen("rediss:", "redis:", 1))
-                .filter(|url| Config::builder(url).build().is_ok());
-            let info = plain.as_deref().and_then(|url| url.parse::<redis::ConnectionInfo>().ok());
-            if url.is_some() && info.is_none() {
+        let (mut port, mut database) = (keys.number("port", 6379), keys.number("database", 0));
+        let host;
+        if let Some(place) = keys.mention("url") {
+            let url = url(keys, &place, mode.is_none(), report);
+            let url = url.as_ref();
+            tls = url.map(|url| url.tls || tls == Some(true)).filter(|&on| on || tls.is_some());
+            username = url.and_then(|url| url.username.clone());
+            password = url.and_then(|url| url.password.clone());
+            has_password = password.is_some();
+            host = Found { value: url.map(|url| url.host.clone()), place: Some(place.clone()) };
+            let number = url.map(|url| url.port.unwrap_or(6379).into());
+            port = Found { value: number, place: Some(place.clone()) };
+            let in_url = Found { value: url.map(|url| url.database), place: Some(place) };
+            let boot = boot.or((keys.prefix == OLD).then_some(Boot(2, 7)));
+            database = choose_database(in_url, database, boot, report);
+        } else {
+            host = Found {
+                value: mode.is_none().then(|| plain_host(keys, report)).flatten(),
+                place: keys.mention("host"),
+            };
+        }
+        for (name, found, most) in
+            [("port", &mut port, 65_535), ("database", &mut database, i64::MAX)]
+        {
+            let is_used = mode.is_none() || (name == "database" && mode != Some("cluster"));
+            if is_used && found.value.take_if(|value| !(0..=most).contains(value)).is_some() {
                 report.error(
                     "invalid-value",
-                    Some(place.clone()),
-                    "`url` is not a Redis URL",
-                    "The application fails to start.",
-                    "write redis://user:password@host:port, and percent-encode the password",
+                    found.place.clone(),
+                    format!("`{name}` is out of range"),
+                    FAILS,
+                    "mend the value, or remove the key",
                 );
             }
-            let address = info.as_ref().and_then(|info| match info.addr() {
-                redis::ConnectionAddr::Tcp(host, port) => Some((host.clone(), i64::from(*port))),
-                _ => None,
-            });
-            (host, port_value) = address.unzip();
-            let login = info.as_ref().map(redis::ConnectionInfo::redis_settings);
-            // To Spring, user information with no colon is a password.
-            (username, password) = match login.map(|login| {
-                (login.username().map(String::from), login.password().map(String::from))
-            }) {
-                Some((password, None)) => (None, password),
-                both => both.unwrap_or_default(),
-            };
-            has_password = password.is_some();
-            (from[0], from[1]) = (Some(place.clone()), Some(place.clone()));
-            if let Some(number) =
-                login.map(redis::RedisConnectionInfo::db).filter(|&number| number != 0)
-            {
-                (db, from[2]) = (Some(number), Some(place));
-            }
         }
-        // What a careless hand put before an @ is not a host, and must not be shown.
-        let host = host.filter(|host| !host.contains(['@', '/']));
 
-        let modes = ["sentinel.nodes", "cluster.nodes", "masterreplica.nodes"];
-        let mut set = modes.into_iter().filter(|key| keys.place(key).is_some());
-        let mode = set.next();
-        for key in set {
-            report.warning(
-                "ignored-key",
-                keys.place(key),
-                format!("`{key}` is ignored"),
-                format!("`{}` takes precedence.", mode.unwrap_or_default()),
-                "keep one of them",
-            );
-        }
-        let nodes: Vec<_> = list(mode.and_then(|key| keys.text(key)).unwrap_or_default())
-            .filter(|node| !node.contains('@'))
-            .collect();
-        let node_list = toml::Value::from(nodes.clone());
-        report.set(
-            "topology",
-            mode.map_or("standalone", |key| key.trim_end_matches(".nodes")),
-            origin(&mode.and_then(|key| keys.place(key))),
-        );
-        match mode {
-            Some(key) => report.set("nodes", nodes.clone(), origin(&keys.place(key))),
+        let listed = mode.map(|mode| nodes(keys, mode, report));
+        let from = listed.as_ref().and_then(|nodes| nodes.place.clone());
+        report.set("topology", mode.unwrap_or("standalone"), origin(&from));
+        match &listed {
+            Some(nodes) => report.set("nodes", nodes.value, origin(&from)),
             None => {
-                report.set("host", host.clone(), origin(&from[0]));
-                report.set("port", port_value, origin(&from[1]));
+                report.set("host", host.value.clone(), origin(&host.place));
+                report.set("port", port.value, origin(&port.place));
             }
         }
-        report.set("database", db, origin(&from[2]));
+        let db = database.value;
+        report.set("database", db, origin(&database.place));
+        let asks_for_tls =
+            ["ssl.enabled", "ssl.bundle", "ssl", "url"].into_iter().find_map(|key| keys.place(key));
+        report.set("tls", tls, origin(&asks_for_tls));
 
+        let nodes = listed.and_then(|nodes| nodes.value).unwrap_or_default();
+        let node_list = toml::Value::from(nodes.to_vec());
         let bracketed = |host: String| {
             if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host }
         };
         let address = match mode {
-            Some(_) => nodes.first().map(|&node| node.to_owned()),
-            None => host.zip(port_value).map(|(host, port)| format!("{}:{port}", bracketed(host))),
+            Some(_) => nodes.first().cloned(),
+            None => {
+                host.value.zip(port.value).map(|(host, port)| format!("{}:{port}", bracketed(host)))
+            }
         };
-        let clustered = mode == Some("cluster.nodes");
+        let clustered = mode == Some("cluster");
         let topology = match mode {
-            Some("sentinel.nodes") => {
-                let user = keys
-                    .text("sentinel.username")
-                    .map(|user| format!("username = {}\n", quoted(user)))
+            Some("sentinel") => {
+                let user = text("sentinel.username")
+                    .map(|user| format!("username = {}\n", quoted(&user)))
                     .unwrap_or_default();
                 format!(
                     "\n[sentinel]\nmaster = {}\nnodes = {node_list}\n{user}",
@@ -160,7 +112,7 @@ impl Server {
             _ => String::new(),
         };
         let url = address.zip(if clustered { Some(0) } else { db }).map(|(address, db)| {
-            format!("{}://{address}/{db}", if tls { "rediss" } else { "redis" })
+            format!("{}://{address}/{db}", if tls == Some(true) { "rediss" } else { "redis" })
         });
         Self {
             url,
@@ -169,7 +121,7 @@ impl Server {
             has_password,
             topology,
             clustered,
-            sentinel_password: text("sentinel.password").filter(|_| mode == Some("sentinel.nodes")),
+            sentinel_password: text("sentinel.password").filter(|_| mode == Some("sentinel")),
         }
     }
 

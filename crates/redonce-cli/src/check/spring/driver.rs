@@ -1,0 +1,157 @@
+//! Which client library the application uses, and the timeouts that it gets.
+
+use std::time::Duration;
+
+use super::{
+    keys::{Found, Keys},
+    origin,
+};
+use crate::check::{
+    report::{Limit, Report},
+    rules,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Driver {
+    Lettuce,
+    Jedis,
+    Redisson,
+}
+
+impl Driver {
+    pub(super) fn key(self) -> &'static str {
+        ["lettuce", "jedis", "redisson"][self as usize]
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        ["Lettuce", "Jedis", "Redisson"][self as usize]
+    }
+
+    /// The connect timeout and the command timeout.
+    fn defaults(self) -> [Limit; 2] {
+        [[10, 60], [2, 2], [10, 3]][self as usize]
+            .map(|seconds| Limit::Of(Duration::from_secs(seconds)))
+    }
+}
+
+/// Which of Spring's own two drivers applies.
+pub(super) fn choose(keys: &Keys, report: &mut Report) -> Driver {
+    let only_jedis =
+        keys.under("jedis.").next().is_some() && keys.under("lettuce.").next().is_none();
+    let guess = if only_jedis { Driver::Jedis } else { Driver::Lettuce };
+    let place = keys.place("client-type");
+    let driver = match keys.text("client-type") {
+        Some("jedis") => Driver::Jedis,
+        Some(_) => Driver::Lettuce,
+        None => guess,
+    };
+    report.set(
+        "driver",
+        driver.key(),
+        if place.is_none() && only_jedis {
+            "only `jedis.*` keys are set".into()
+        } else {
+            origin(&place)
+        },
+    );
+    if place.is_none() && only_jedis {
+        let first = keys.under("jedis.").next().and_then(|key| keys.place(key));
+        report.note(
+            "driver-assumed",
+            first,
+            "read as Jedis, unless Lettuce is on the classpath",
+            "Spring Boot's starter brings Lettuce, which wins and does not read `jedis.pool.*`.",
+            "set `client-type`",
+        );
+    }
+    let other = if driver == Driver::Jedis { Driver::Lettuce } else { Driver::Jedis };
+    for key in keys.under(other.key()) {
+        let why = format!(
+            "The driver is {}, unless the classpath or a bean says otherwise, and it does not read `{}.*`.",
+            driver.name(),
+            other.key()
+        );
+        report.warning(
+            "ignored-key",
+            keys.place(key),
+            format!("`{key}` is ignored"),
+            why,
+            format!("move it under `{}`, or set `client-type`", driver.key()),
+        );
+    }
+    driver
+}
+
+/// Returns the connect timeout and the command timeout.
+pub(super) fn timeouts(keys: &Keys, driver: Driver, report: &mut Report) -> [Limit; 2] {
+    let (prefix, [connect, command]) = (keys.prefix, driver.defaults());
+    let (connect, command) =
+        (keys.limit("connect-timeout", connect, false), keys.limit("timeout", command, false));
+    let from = |found: &Found<Limit>| {
+        found
+            .place
+            .as_ref()
+            .map_or(format!("{}'s default", driver.name()), |_| origin(&found.place))
+    };
+    report.set_limit("connect_timeout", connect.value, from(&connect));
+    report.set_limit("command_timeout", command.value, from(&command));
+
+    let whose = match (&connect.place, &command.place) {
+        (Some(_), _) => String::new(),
+        (None, Some(_)) => format!(
+            ", {}'s default: `timeout` is the command timeout, and does not cover connecting",
+            driver.name()
+        ),
+        (None, None) => format!(", {}'s default", driver.name()),
+    };
+    rules::connect_timeout(
+        report,
+        connect.value,
+        connect.place.or(command.place.clone()),
+        &if prefix.is_empty() {
+            "connectTimeout".into()
+        } else {
+            format!("{prefix}connect-timeout")
+        },
+        &whose,
+    );
+
+    // Redisson's own files have no prefix, and no units.
+    let unit = if prefix.is_empty() { "" } else { "ms" };
+    let why = "While Redis is stalled, each request holds its thread for that long, until the service has none left.";
+    let fix = format!(
+        "set `{prefix}timeout`, for instance to 500{unit}; `redonce tune` measures a value"
+    );
+    match (command.value, command.place) {
+        (Limit::Unlimited, place) => report.error(
+            "command-timeout-unlimited",
+            place,
+            "the command timeout is unlimited",
+            why,
+            fix,
+        ),
+        (limit, None) => {
+            let finding = if driver == Driver::Lettuce { Report::error } else { Report::warning };
+            finding(
+                report,
+                "command-timeout-missing",
+                None,
+                format!(
+                    "no command timeout is set, so {}'s {limit} applies, unless a bean sets one",
+                    driver.name()
+                ),
+                why,
+                fix,
+            );
+        }
+        (limit @ Limit::Of(time), place) if time > Duration::from_secs(5) => report.warning(
+            "command-timeout-long",
+            place,
+            format!("the command timeout is {limit}"),
+            why,
+            fix,
+        ),
+        _ => {}
+    }
+    [connect.value, command.value]
+}
