@@ -73,7 +73,8 @@ fn compare(spring: &Value, report: Result<Value, String>, case: &Case) -> Agreem
     // `check` never shows a password, and so has to say when it is not what it looks like.
     if let Some(written) = case.password {
         let is_misread = spring["password"].as_str().unwrap_or_default() != written;
-        if is_misread != finds(&["misread-value", "ignored-key"]) && !finds(&DOUBTS) {
+        if is_misread != finds(&["misread-value", "ignored-key", "unknown-key"]) && !finds(&DOUBTS)
+        {
             return Agreement::Differs(format!("Spring's password is {}", spring["password"]));
         }
     }

@@ -116,13 +116,12 @@ fn line_ends_and_byte_order_marks_make_no_difference() {
             text.encode_utf16().flat_map(order).collect::<Vec<_>>()
         };
         let (marked, crlf) = (format!("\u{feff}{text}"), text.replace('\n', "\r\n"));
-        for bytes in [
-            crlf.clone().into(),
-            text.replace('\n', "\r").into(),
-            marked.clone().into(),
-            utf16(&marked, u16::to_le_bytes),
-            utf16(&marked, u16::to_be_bytes),
-        ] {
+        let mut saved = vec![crlf.into(), text.replace('\n', "\r").into(), marked.clone().into()];
+        // Spring can't read properties in UTF-16.
+        if name != "a.properties" {
+            saved.extend([utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes)]);
+        }
+        for bytes in saved {
             assert_eq!(
                 check_files(&[(name, &bytes)], "--json").json(),
                 clean,
@@ -148,7 +147,7 @@ fn a_file_that_is_ambiguous_or_endless_is_refused_with_its_cause() {
             b"\nspring.data.redis.password: hunter2\xe9".to_vec(),
             "line 2: its bytes are not UTF-8",
         ),
-        ("a.properties", b"a=1\r# caf\xe9".to_vec(), "line 2: its bytes are not UTF-8"),
+        ("a.properties", b"\xff\xfea\0=\x001\0".to_vec(), "Spring reads properties as ISO 8859-1"),
         ("a.yml", b"\xff\xfea\0:\0\n\0\0\xd8".to_vec(), "line 2: its bytes are not UTF-16LE"),
         ("r.toml", b"a\0=\x001\0".to_vec(), "UTF-16 with no byte-order mark"),
         ("r.toml", b"\nurl = redis://:hunter2@db".to_vec(), "line 2: `url`: not valid TOML"),

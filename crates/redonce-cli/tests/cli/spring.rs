@@ -77,7 +77,8 @@ fn each_driver_has_its_defaults() {
         json!(["lettuce", 10_000, 60_000, null, 8, "localhost", 6379, 0])
     );
     assert_eq!(settings(&jedis, keys), json!(["jedis", 2000, 2000, null, 8, "localhost", 6379, 0]));
-    assert_finds(&lettuce, &["command-timeout-missing@null", "no-settings@null"]);
+    assert_eq!(findings(&lettuce), ["no-settings@null"]);
+    assert_finds(&properties("host=db"), &["command-timeout-missing@null"]);
     assert_finds(&jedis, &["pool-timeout-unlimited@null"]);
 
     assert_eq!(
@@ -236,7 +237,7 @@ fn nodes_are_a_list_or_a_folded_string_and_empty_keys_count_as_unset() {
 
 #[test]
 fn properties_may_have_spaces_and_escapes() {
-    let text = "# C:\\users\\x\nemoji=\\ud83d\\ude00\nspring.data.redis.port = 6380  \nspring.data.redis.host : caf\\u00e9\n  spring.data.redis.timeout 250 ";
+    let text = "# C:\\users\\x\nemoji=\\ud83d\\ude00\nspring.data.redis.port = 6380  \nspring.data.redis.host : caf\\u00e9\n  spring.data.redis.timeout 250";
     assert_eq!(
         settings(&check("a.properties", text), "port host command_timeout_ms"),
         json!([6380, "café", 250])

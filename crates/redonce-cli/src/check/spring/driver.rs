@@ -87,6 +87,15 @@ pub(super) fn timeouts(keys: &Keys, driver: Driver, report: &mut Report) -> [Lim
     let (prefix, [connect, command]) = (keys.prefix, driver.defaults());
     let (connect, command) =
         (keys.limit("connect-timeout", connect, false), keys.limit("timeout", command, false));
+    if keys.limit("timeout", Limit::Unknown, true).value == Limit::Unlimited {
+        report.error(
+            "invalid-value",
+            command.place.clone(),
+            "`timeout` is negative",
+            "The driver refuses that, so no command runs.",
+            "give it a time, such as 500ms",
+        );
+    }
     let from = |found: &Found<Limit>| {
         found
             .place

@@ -117,6 +117,9 @@ impl Environment {
                 let expression = values.resolve(entry)?.unwrap_or_else(|_| entry.value.clone());
                 let expression = expression.replace(ITEM_END, ",");
                 used.extend(profile::tokens(&expression).map(String::from));
+                if profile::tokens(&expression).any(|name| name.contains(char::is_whitespace)) {
+                    report.warning("unresolved", Some(entry.place()), "no profile has a space in its name", "The document never applies, and newer versions of Spring Boot refuse to start.", "remove what follows the name");
+                }
                 holds &= profile::matches(&expression, &profiles)?;
             }
             if holds {

@@ -87,8 +87,8 @@ impl Keys {
                 names.iter().position(|name| name == key).map(|at| &known[at])
             {
                 this.bind(name, *kind, entry, values, report)?;
-            } else if entry.value.trim().is_empty() {
-                // An empty key that nothing binds does no harm.
+            } else if entry.value.trim().is_empty() && !key.starts_with("password.") {
+                // An empty key that nothing binds does no harm, unless it is a password in braces.
             } else if names.iter().any(is_group) && entry.kind != Kind::List {
                 report.error(
                     "invalid-value",

@@ -19,9 +19,9 @@ const KEYS: [(Type, &str); 8] = [
     (Type::Number { may_be_empty: true }, "cluster.max-redirects"),
     (
         Type::Flag { may_be_empty: false },
-        "ssl.verify-hostname listener.auto-startup lettuce.cluster.refresh.adaptive lettuce.cluster.refresh.dynamic-refresh-sources",
+        "ssl.enabled ssl.verify-hostname listener.auto-startup lettuce.cluster.refresh.adaptive lettuce.cluster.refresh.dynamic-refresh-sources",
     ),
-    (Type::Flag { may_be_empty: true }, "ssl ssl.enabled *.pool.enabled"),
+    (Type::Flag { may_be_empty: true }, "ssl *.pool.enabled"),
     (
         Type::Duration,
         "timeout connect-timeout lettuce.shutdown-timeout lettuce.cluster.refresh.period *.pool.max-wait *.pool.time-between-eviction-runs listener.subscription-registration-timeout listener.recovery.delay listener.recovery.max-delay listener.recovery.jitter",

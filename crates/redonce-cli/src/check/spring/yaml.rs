@@ -198,7 +198,7 @@ impl<'a> Walk<'a> {
         let (value, kind, slip) = match style {
             ScalarStyle::Plain if text.starts_with(MARKER) => (restored, Kind::Marker, None),
             _ if is_typed => scalar::resolve(&restored),
-            ScalarStyle::Literal => (restored, Kind::Block(line), None),
+            ScalarStyle::Literal => (restored, Kind::Block(line + 1), None),
             _ => (restored, Kind::Text, None),
         };
         if matches!(tag, Some("int" | "float" | "bool")) && kind == Kind::Text {
