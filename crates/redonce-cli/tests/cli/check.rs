@@ -155,7 +155,7 @@ fn a_file_that_is_ambiguous_or_endless_is_refused_with_its_cause() {
         ("a.yml", b"spring:\n  a: 1\nspring:\n  b: 2".to_vec(), "also on line 1"),
         ("a.yml", laughs.into(), "expand to more than"),
         ("a.yml", b"a: &a [*a]".to_vec(), "refers to itself"),
-        ("a.yml", "[".repeat(200).into_bytes(), "line 1"),
+        ("a.yml", "[".repeat(200).into_bytes(), "not valid YAML"),
         (
             "a.properties",
             b"a=${b}\nb=${a}\nspring.data.redis.timeout=${a}".to_vec(),

@@ -39,6 +39,7 @@ record FlashSale(int confirmed, int unknown, int repeats) {
         }
         Thread.sleep(100);
       } catch (DataAccessException unknown) {
+        System.err.println(order + ": " + unknown.getMessage());
         return false;
       }
     }
