@@ -105,6 +105,9 @@ async fn no_order_is_repeated_or_unknown_through_a_sentinel_failover() {
         ));
 
         shop.sells_below(&replica.server, 9000).await;
+        // Each cut brings a new ledger. One that dies unreplicated leaves its writes unknown.
+        primary.relay.heal();
+        shop.sells_below(&replica.server, replica.server.get(STOCK) - 500).await;
         primary.server.kill();
         let left = replica.server.get(STOCK);
 

@@ -165,6 +165,12 @@ impl Gateway {
         call::check(&self.0.pool, command).is_ok()
     }
 
+    /// Whether `command`, sent by itself, would get `NOSCRIPT` for a source that we have not seen.
+    pub fn needs_source(&self, command: &Command<'_>) -> bool {
+        command.spec().name == "evalsha"
+            && self.0.call().needs_source(std::slice::from_ref(command))
+    }
+
     /// Fails if a cluster keeps the keys of `commands` in more than one slot.
     pub fn check_one_slot(&self, commands: &[Command<'_>]) -> Result<(), NoReply> {
         self.0.pool.router.slot_of(commands).map(drop).map_err(|reason| NoReply {

@@ -26,7 +26,7 @@ use super::{
     frame, leases,
     report::{Notice, Report, may_have_written},
     request::Fatal,
-    settings::OnFailure,
+    settings::{Listener, OnFailure},
     state::{ClientState, Step},
     window::{self, Window},
 };
@@ -41,7 +41,7 @@ pub(super) struct Handler<S> {
     connection: Connection<S>,
     state: ClientState,
     backend: Backend,
-    on_failure: OnFailure,
+    listener: Arc<Listener>,
     /// Whether a write of this burst has run, or may have. A burst is all that has arrived since
     /// the client last had nothing unanswered, and is what it may send again after a close.
     burst_wrote: bool,
@@ -57,7 +57,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         Self {
             connection: Connection::new(stream, member, proxy.settings.max_request_bytes),
             state: ClientState::new(peer.id, login, listener.password.clone()),
-            on_failure: listener.on_failure,
+            listener: listener.clone(),
             backend: Backend::new(listening, peer),
             burst_wrote: false,
             window: Window::new(),
@@ -178,16 +178,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         Ok(())
     }
 
-    /// How many of `commands` can share a call. In a cluster, one that can't run goes alone.
+    /// How many of `commands` can share a call. In a cluster, one that can't run goes alone. So
+    /// does one caller's unseen `EVALSHA`, since only then is it told to bring the source.
     fn plain(&self, commands: &[Command<'_>]) -> usize {
         let commands = self.window.admit(commands);
         let plain = &commands[..self.state.plain(commands)];
-        match (plain.len() > 1).then(|| self.backend.gateway()) {
-            Some(Ok(gateway)) if gateway.is_cluster() => {
-                plain.iter().take_while(|command| gateway.accepts(command)).count().max(1)
-            }
-            _ => plain.len(),
-        }
+        let Some(Ok(gateway)) = (plain.len() > 1).then(|| self.backend.gateway()) else {
+            return plain.len();
+        };
+        let (is_cluster, multiplexed) = (gateway.is_cluster(), self.listener.multiplexed);
+        let goes_alone = |command: &Command<'_>| {
+            (is_cluster && !gateway.accepts(command))
+                || (multiplexed && gateway.needs_source(command))
+        };
+        plain.iter().position(goes_alone).map_or(plain.len(), |at| at.max(1))
     }
 
     /// Runs some of the plain `commands`, which have others `behind` them, and says how many.
@@ -347,7 +351,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     /// Whether a closed connection is to stand for `failure`. The client may then send its whole
     /// burst again, so none of that may have written. A proxy that stops closes as a server does.
     fn closes_for(&self, failure: &NoReply) -> bool {
-        let wanted = self.on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
+        let wanted =
+            self.listener.on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
         wanted && failure.may_pass() && !self.burst_wrote
     }
 
@@ -374,7 +379,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     fn notify(&mut self, notice: Notice) -> Result<(), Ending> {
         match notice {
             Notice::Push(push) => self.connection.send(push),
-            Notice::Interrupted if self.on_failure == OnFailure::Disconnect => {
+            Notice::Interrupted if self.listener.on_failure == OnFailure::Disconnect => {
                 admin::count_disconnect();
                 self.state.close_when_answered();
             }

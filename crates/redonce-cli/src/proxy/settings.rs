@@ -73,6 +73,9 @@ pub(super) struct Listener {
     pub(super) password: Option<Password>,
     #[serde(default)]
     pub(super) on_failure: OnFailure,
+    /// Whether commands that arrive together are from callers that share the connection.
+    #[serde(default)]
+    pub(super) multiplexed: bool,
 }
 
 fn default_pool() -> String {
@@ -300,6 +303,7 @@ pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
             lend_credentials: args.lend_credentials,
             password: None,
             on_failure: args.on_failure.unwrap_or_default(),
+            multiplexed: false,
         });
     } else if settings.listeners.is_empty() {
         bail!("say where to listen: pass --listen 6380, or add [[proxy.listeners]] to the file");

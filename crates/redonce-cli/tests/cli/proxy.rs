@@ -354,3 +354,17 @@ fn a_bad_configuration_is_named_and_stops_it() {
         assert!(output.code == 2 && output.err.contains(problem), "{}", output.err);
     }
 }
+
+#[test]
+fn callers_that_share_a_connection_are_each_asked_for_an_unseen_script() {
+    let server = Server::start();
+    let sha: String = server.query("SCRIPT LOAD return(redis.call('incr','n'))");
+    let settings = format!("{PATIENT}[[proxy.listeners]]\nlisten = '0'\nmultiplexed = true");
+    let proxy = Sidecar::start(&server.url(), &settings);
+    let together = format!("PING; EVALSHA {sha} 0; EVALSHA {sha} 0");
+
+    assert_eq!(proxy.client().ask(&together), "+PONG; :1; :2");
+    assert_eq!(proxy.first_client().ask(&together).matches("-NOSCRIPT").count(), 2);
+    let loading = format!("SCRIPT LOAD return(redis.call('incr','n')); {together}");
+    assert!(proxy.first_client().ask(&loading).ends_with("+PONG; :3; :4"));
+}

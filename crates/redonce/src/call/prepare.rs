@@ -128,7 +128,7 @@ impl Call<'_> {
 
     /// Whether the call is one `EVALSHA` that must be told `NOSCRIPT`, so that its caller sends us
     /// the source.
-    pub(super) fn needs_source(&self, commands: &[Command<'_>]) -> bool {
+    pub(crate) fn needs_source(&self, commands: &[Command<'_>]) -> bool {
         let [command] = commands else { return false };
         command.spec().name == "evalsha"
             && (self.options.idempotency_key.is_some() || self.learns_scripts())

@@ -32,7 +32,8 @@ public final class Demo {
       FlashSale sale = run("with the starter", port);
       System.out.printf(
           "%n10,000 orders each, and then %d readers of one cold key.%n"
-              + "2%% of the replies to orders were cut: %d without the starter, and %d with it.%n",
+              + "2%% of the packets with orders lost their connection before the reply:%n"
+              + "%d without the starter, and %d with it.%n",
           READERS, before, relay.cuts() - before);
       if (sale.repeats() > 0) {
         System.exit(1);

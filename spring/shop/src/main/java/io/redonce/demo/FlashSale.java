@@ -39,7 +39,9 @@ record FlashSale(int confirmed, int unknown, int repeats) {
         }
         Thread.sleep(100);
       } catch (DataAccessException unknown) {
-        System.err.println(order + ": " + unknown.getMessage());
+        if (unknown.getClass().getName().startsWith("io.redonce")) {
+          System.err.println(order + ": " + unknown.getMessage());
+        }
         return false;
       }
     }

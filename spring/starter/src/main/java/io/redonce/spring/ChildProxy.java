@@ -58,6 +58,8 @@ final class ChildProxy implements AutoCloseable {
     toml.offer(List.of("proxy", "listeners", -1, "listen"), LOOPBACK + ":" + port);
     toml.offer(List.of("proxy", "listeners", -1, "lend_credentials"), true);
     toml.offer(List.of("proxy", "listeners", -1, "password"), password);
+    // Spring's own pipelines send a script's source, so none of them minds.
+    toml.offer(List.of("proxy", "listeners", -1, "multiplexed"), true);
     settings = (toml.text() + "\0").getBytes(UTF_8);
   }
 
