@@ -8,6 +8,7 @@ mod output;
 mod proxy;
 mod simulate;
 mod text;
+mod top;
 mod tune;
 
 use std::process::ExitCode;
@@ -29,6 +30,7 @@ struct Cli {
 enum Command {
     Drill(drill::Args),
     Proxy(proxy::Args),
+    Top(top::Args),
     Check(check::Args),
     Tune(tune::Args),
     Backoff(backoff::Args),
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Drill(args) => drill::run(args),
         Command::Proxy(args) => proxy::run(args),
+        Command::Top(args) => top::run(args),
         Command::Check(args) => check::run(args),
         Command::Tune(args) => tune::run(args),
         Command::Backoff(args) => backoff::run(args),

@@ -125,8 +125,9 @@ impl World<'_> {
         };
         let timeout = if self.rng.u8(..8) == 0 { TIMEOUT / 10 } else { TIMEOUT };
         let (retries, deadline) = (self.rng.u32(..3), self.now + self.rng.u32(2..8) * TIMEOUT);
-        let (asking, routed, flushes, weight) = (false, false, false, 1);
-        let terms = Terms { kind, asking, routed, flushes, weight, retries, timeout, deadline };
+        let (command, asking, routed, flushes, weight) = ("", false, false, false, 1);
+        let terms =
+            Terms { kind, command, asking, routed, flushes, weight, retries, timeout, deadline };
         let ticket = self.sessions[what.side()].submit(terms, who, |payload: &mut Payload| {
             encode(&mut payload.bytes);
             payload.replies = 1;

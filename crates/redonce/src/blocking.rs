@@ -88,6 +88,11 @@ impl Client {
         self.wait(self.inner.warm_up())
     }
 
+    /// See [`Client::ready`](crate::Client::ready).
+    pub fn ready(&self) -> RedisResult<()> {
+        self.wait(self.inner.ready())
+    }
+
     /// See [`Client::shutdown`](crate::Client::shutdown).
     pub fn shutdown(&self, timeout: Duration) -> bool {
         self.wait(self.inner.shutdown(timeout))

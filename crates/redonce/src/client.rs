@@ -68,13 +68,15 @@ impl Client {
     /// needs no runtime yet. Install a `metrics` recorder before this.
     pub fn new(config: Config) -> RedisResult<Self> {
         let connector = Connector::new(&config)?;
-        Self::with_connector(Arc::new(config), connector)
+        Self::with_connector(Arc::new(config), connector, Arc::default())
     }
 
-    pub(crate) fn with_connector(config: Arc<Config>, connector: Connector) -> RedisResult<Self> {
-        let (events, scripts) =
-            (broadcast::Sender::new(EVENT_BACKLOG), Arc::new(Scripts::default()));
-        let mut pools = BTreeMap::new();
+    pub(crate) fn with_connector(
+        config: Arc<Config>,
+        connector: Connector,
+        scripts: Arc<Scripts>,
+    ) -> RedisResult<Self> {
+        let (events, mut pools) = (broadcast::Sender::new(EVENT_BACKLOG), BTreeMap::new());
         for (name, settings) in &config.pools {
             let observer = Arc::new(Observer::new(name, settings, events.clone()));
             let settings = PoolSettings::clone(settings);
@@ -175,6 +177,15 @@ impl Client {
             RedisResult::Ok(())
         };
         try_join_all(self.shared.pools.values().map(warm).collect::<Vec<_>>()).await.map(drop)
+    }
+
+    /// For a readiness probe: whether a new connection can log in now, and this handle's pool gets
+    /// an answer. The error says why not, and [`Cause::Authentication`](crate::Cause) that the
+    /// login was refused. It makes no retry. In a cluster, it asks one primary.
+    pub async fn ready(&self) -> RedisResult<()> {
+        let once = self.with_max_retries(0);
+        once.call().inquire(None, &[b"PING"]).await?;
+        Ok(once.call().verify().await?)
     }
 
     /// Refuses new calls in every pool, ends blocking commands, lets the other running ones end, deletes the ledgers and closes

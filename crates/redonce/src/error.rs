@@ -33,7 +33,7 @@ impl Outcome {
 }
 
 macro_rules! causes {
-    ($($(#[$doc:meta])* $variant:ident = $text:literal, $kind:expr;)*) => {
+    ($($(#[$doc:meta])* $variant:ident = $text:literal, $label:literal, $kind:expr;)*) => {
         /// Why redonce ended a call.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -50,6 +50,13 @@ macro_rules! causes {
                 }
             }
 
+            /// Its `error.type` in spans and metrics.
+            pub(crate) fn label(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $label,)*
+                }
+            }
+
             /// The I/O error that it is reported as, unless no retry can mend it.
             fn io_kind(self) -> Option<io::ErrorKind> {
                 use io::ErrorKind::*;
@@ -63,35 +70,35 @@ macro_rules! causes {
 
 causes! {
     /// DNS, TCP, TLS and the handshake took too long.
-    ConnectTimeout = "connect timeout", Some(TimedOut);
+    ConnectTimeout = "connect timeout", "connect_timeout", Some(TimedOut);
     /// An attempt got no reply in time.
-    CommandTimeout = "command timeout", Some(TimedOut);
+    CommandTimeout = "command timeout", "command_timeout", Some(TimedOut);
     /// No permit or dedicated connection came free in time.
-    PoolTimeout = "pool timeout", Some(TimedOut);
+    PoolTimeout = "pool timeout", "pool_timeout", Some(TimedOut);
     /// The time for the whole call ran out.
-    Deadline = "deadline", Some(TimedOut);
+    Deadline = "deadline", "deadline", Some(TimedOut);
     /// The pool had no room, and could take no more waiters.
-    QueueFull = "queue full", Some(ResourceBusy);
+    QueueFull = "queue full", "queue_full", Some(ResourceBusy);
     /// The circuit breaker is open.
-    BreakerOpen = "breaker open", Some(ResourceBusy);
+    BreakerOpen = "breaker open", "breaker_open", Some(ResourceBusy);
     /// No connection could be made.
-    ConnectFailed = "connect failed", Some(ConnectionRefused);
+    ConnectFailed = "connect failed", "connect_failed", Some(ConnectionRefused);
     /// The connection broke.
-    ConnectionLost = "connection lost", Some(ConnectionReset);
+    ConnectionLost = "connection lost", "connection_lost", Some(ConnectionReset);
     /// The server can't serve the call yet: it is loading, busy or failing over.
-    Unavailable = "server unavailable", Some(ResourceBusy);
+    Unavailable = "server unavailable", "unavailable", Some(ResourceBusy);
     /// The ledger or the receipt that held the reply is gone.
-    ReceiptLost = "receipt lost", Some(Other);
+    ReceiptLost = "receipt lost", "receipt_lost", Some(Other);
     /// The server refused the credentials.
-    Authentication = "authentication failed", None;
+    Authentication = "authentication failed", "authentication", None;
     /// The idempotency key was used before, with other arguments.
-    KeyReused = "idempotency key reused", None;
+    KeyReused = "idempotency key reused", "key_reused", None;
     /// The call can't be made this way. The text says what to do.
-    Refused = "refused", None;
+    Refused = "refused", "refused", None;
     /// The client was shut down.
-    Closed = "client closed", None;
+    Closed = "client closed", "closed", None;
     /// The write ran, once. Its reply was lost, and was not one that the ledger could record.
-    ReplyLost = "ran, but its reply was lost", Some(Other);
+    ReplyLost = "ran, but its reply was lost", "reply_lost", Some(Other);
 }
 
 impl Cause {
@@ -104,6 +111,32 @@ impl Cause {
         let ours = is_refusal(error) || error.code() == Some(UNKNOWN);
         let text = error.detail().filter(|_| ours)?;
         Self::ALL.iter().copied().find(|cause| text.starts_with(cause.text()))
+    }
+
+    /// The error of a call that ended for this cause and did not run, for your own unit tests.
+    ///
+    /// ```
+    /// use redonce::{Cause, Outcome};
+    ///
+    /// let error = Cause::BreakerOpen.not_executed_error();
+    /// assert_eq!(Outcome::of(&error), Outcome::NotExecuted);
+    /// assert_eq!(Cause::of(&error), Some(Cause::BreakerOpen));
+    /// ```
+    pub fn not_executed_error(self) -> RedisError {
+        CallError::new(self, 1, "test").into()
+    }
+
+    /// The same for a write that may have run.
+    ///
+    /// ```
+    /// use redonce::{Cause, Outcome};
+    ///
+    /// let error = Cause::Deadline.unknown_error();
+    /// assert_eq!(Outcome::of(&error), Outcome::Unknown);
+    /// assert_eq!(Cause::of(&error), Some(Cause::Deadline));
+    /// ```
+    pub fn unknown_error(self) -> RedisError {
+        CallError { unknown: true, ..CallError::new(self, 1, "test") }.into()
     }
 
     pub(crate) fn is_final(self) -> bool {

@@ -6,7 +6,8 @@
 //! | Calls as RESP bytes, on the client's own path | [`Gateway`], [`Order`] |
 //! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
 //! | `[[proxy.cached]]` | `cached` |
-//! | Settings, and the live check | [`sidecar_config`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
+//! | Settings, and the live check | [`sidecar_config`], [`Variables`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
+//! | A reload | [`difference`], [`succeed`], [`Reread`], [`Pem`] |
 //! | Tests | [`without_lua`] |
 
 use std::{
@@ -27,12 +28,17 @@ use crate::{
     config::{Address, Config, ConfigError, PoolSettings, Secret},
     dedicated::{self, topics::Topics},
     error::{CallError, Cause, Outcome},
-    net::Connector,
+    net::{Connector, Password},
     own_keys::OwnKeys,
 };
 pub use crate::{
+    config::{
+        pem::Pem,
+        variables::{Variables, spelling},
+    },
     dedicated::topics::{Delivery, Topic, TopicKind},
     error::NoReply,
+    net::Reread,
     stock::Order,
 };
 
@@ -72,19 +78,61 @@ impl From<NoReply> for Denial {
 }
 
 /// A client like `base` with connections of its own, on which requests gather. A named user's keys
-/// get a prefix of their own.
-pub fn log_in(base: &Client, login: &Login) -> RedisResult<Client> {
+/// get a prefix of their own. It knows the scripts of the one that it replaces.
+pub fn log_in(base: &Client, login: &Login, replaced: Option<&Client>) -> RedisResult<Client> {
     let (mut config, mut connector) = (base.config().clone(), base.pool.env.connector.clone());
     (connector.db, connector.resp3, config.gathers) = (login.db, login.resp3, true);
     if !login.lent {
         let (user, password) = login.credentials.clone().unzip();
         (connector.username, connector.password) =
-            (user.filter(|user| !user.is_empty()), password.map(Secret));
+            (user.filter(|user| !user.is_empty()), Password::Fixed(password.map(Secret)));
     }
     if let Some(user) = connector.username.as_deref().filter(|&user| user != "default") {
         config.server.key_prefix += &format!("user:{}:", crate::own_keys::escape_name(user));
     }
-    Client::with_connector(Arc::new(config), connector)
+    let scripts = replaced.map(|client| client.pool.scripts.clone()).unwrap_or_default();
+    Client::with_connector(Arc::new(config), connector, scripts)
+}
+
+/// Whether the settings give a password.
+pub fn has_password(client: &Client) -> bool {
+    client.pool.env.connector.password.is_set()
+}
+
+/// What a change of settings means for a running client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Difference {
+    /// Nothing.
+    None,
+    /// It needs a successor.
+    Settings,
+    /// The data, or our records of it, would be elsewhere because of this key.
+    Place(&'static str),
+}
+
+/// How `new` differs from `old`.
+pub fn difference(old: &Config, new: &Config) -> Difference {
+    let url = |it: &Config| (it.endpoint.address.clone(), it.endpoint.db);
+    if url(old) != url(new) {
+        Difference::Place("url")
+    } else if old.endpoint.username != new.endpoint.username {
+        Difference::Place("username")
+    } else if old.server.master != new.server.master {
+        Difference::Place("sentinel.master")
+    } else if old.key_prefix() != new.key_prefix() {
+        Difference::Place("key_prefix")
+    } else if (&old.server, &old.pools) != (&new.server, &new.pools) {
+        Difference::Settings
+    } else {
+        Difference::None
+    }
+}
+
+/// A client with other settings for the servers that `old` has found.
+pub fn succeed(old: &Client, config: Config) -> RedisResult<Client> {
+    let mut connector = Connector::new(&config)?;
+    connector.known = old.pool.env.connector.known.clone();
+    Client::with_connector(Arc::new(config), connector, Arc::default())
 }
 
 /// Has the server judge the client's credentials, database and protocol, on a new connection.
@@ -282,8 +330,9 @@ impl Subscriptions {
 }
 
 /// Reads a file for the proxy, whose clients need more dedicated connections than one program's.
-pub fn sidecar_config(text: &str) -> Result<Config, ConfigError> {
-    Config::from_toml_over(text, Some(1024))
+/// It takes the library's settings out of `variables`, and those go before the file's.
+pub fn sidecar_config(text: &str, variables: &mut Variables) -> Result<Config, ConfigError> {
+    Config::from_toml_over(text, Some(1024), variables)
 }
 
 /// The line on which the file set `key`, such as `pools.stock.timeouts.pool`.
@@ -314,7 +363,7 @@ pub fn primary_address(client: &Client) -> Option<Result<(String, u16), std::pat
 pub fn without_lua(base: &Client) -> RedisResult<Client> {
     let mut config = base.config().clone();
     config.shuns_lua = true;
-    Client::with_connector(Arc::new(config), base.pool.env.connector.clone())
+    Client::with_connector(Arc::new(config), base.pool.env.connector.clone(), Arc::default())
 }
 
 /// A client with the settings of `base` that talks only to `relay`, which leads to `host`.
@@ -325,5 +374,5 @@ pub fn through(base: &Client, relay: SocketAddr, host: Option<String>) -> RedisR
     (config.server.master, config.server.seeds) = (None, Vec::new());
     let mut connector = Connector::new(&config)?;
     connector.standalone = true;
-    Client::with_connector(Arc::new(config), connector)
+    Client::with_connector(Arc::new(config), connector, Arc::default())
 }

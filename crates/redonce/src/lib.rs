@@ -19,7 +19,7 @@
 //! | Repeat a call safely from another process | [`Client::idempotent`], [`Client::deduct`] |
 //! | Load a hot key once across all processes | `Client::cache` |
 //! | Use `WATCH` or pub/sub | [`Client::transaction`], [`Client::subscriber`] |
-//! | See what happens | [`Client::stats`], [`Client::events`], and the `metrics` and `tracing` crates |
+//! | See what happens | [`Client::ready`], [`Client::stats`], [`Client::events`], and the `metrics` and `tracing` crates |
 //! | Do without async | [`blocking::Client`] |
 //! | Protect calls to anything else | [`Backoff`], [`Retry`], [`Budget`], [`Breaker`] |
 

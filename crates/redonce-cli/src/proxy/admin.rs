@@ -1,13 +1,24 @@
-//! What operators see: logs, metrics, health and readiness.
+//! What operators see: logs, metrics, health, readiness and the data of `redonce top`.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::bail;
-use axum::{Router, extract::State, http::StatusCode, routing::get};
+use anyhow::{Context, bail};
+use axum::{
+    Router,
+    extract::{ConnectInfo, State},
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpListener;
 use tracing_subscriber::EnvFilter;
 
-use super::{Proxy, settings::Bind};
+use super::{
+    Proxy,
+    settings::{Bind, Settings, TopKeys},
+    socket,
+};
 
 /// In seconds: from a call on loopback to one that runs into a deadline.
 const BUCKETS: [f64; 14] =
@@ -53,12 +64,21 @@ pub(super) fn start_metrics(wanted: bool) -> anyhow::Result<Option<PrometheusHan
         "redonce.proxy.disconnects",
         "Connections closed in place of an error reply"
     );
+    metrics::describe_counter!("redonce.proxy.reloads", "Reloads, by result");
+    metrics::describe_gauge!("redonce.proxy.tasks", "Tasks that are alive");
+    // At zero, so that the first one shows as a rise.
+    for result in ["applied", "refused"] {
+        metrics::counter!("redonce.proxy.reloads", "result" => result).increment(0);
+    }
+    let (tasks, runtime) =
+        (metrics::gauge!("redonce.proxy.tasks"), tokio::runtime::Handle::current());
     // Samples pile up until they are folded into the buckets.
     let folding = handle.clone();
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(Duration::from_millis(200)).await;
             folding.run_upkeep();
+            tasks.set(runtime.metrics().num_alive_tasks() as f64);
         }
     });
     Ok(Some(handle))
@@ -72,29 +92,59 @@ pub(super) fn count_disconnect() {
     metrics::counter!("redonce.proxy.disconnects").increment(1);
 }
 
-pub(super) async fn serve(
-    proxy: &Arc<Proxy>,
-    bind: &Bind,
-    metrics: PrometheusHandle,
-) -> anyhow::Result<()> {
+pub(super) async fn bind(settings: &Settings) -> anyhow::Result<Option<TcpListener>> {
+    let Some(bind) = &settings.admin else { return Ok(None) };
     let Bind::Tcp(address) = bind else { bail!("the admin endpoints need a TCP address") };
-    let listener = tokio::net::TcpListener::bind(address).await?;
-    tracing::info!(address = %listener.local_addr()?, "serving /metrics, /health and /ready");
+    let socket = socket::bind_tcp(address, settings.reuse_port).await;
+    socket.map(Some).with_context(|| format!("can't listen on {bind}"))
+}
+
+pub(super) fn serve(proxy: &Arc<Proxy>, socket: TcpListener) -> std::io::Result<()> {
+    tracing::info!(address = %socket.local_addr()?, "serving /metrics, /health, /ready and /top");
     let routes = Router::new()
-        .route("/metrics", get(async move || metrics.render()))
+        .route("/metrics", get(async |State(proxy): State<Arc<Proxy>>| render(&proxy)))
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
+        .route("/top", get(top))
         .with_state(proxy.clone());
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    // On a shared port, a probe is meant for the proxy that takes over.
+    let (shared, draining) = (proxy.setup().settings.reuse_port, proxy.draining.clone());
+    let replaced = async move {
+        if shared { draining.cancelled().await } else { std::future::pending().await }
+    };
+    let serving = axum::serve(socket, routes.into_make_service_with_connect_info::<SocketAddr>());
+    tokio::spawn(serving.with_graceful_shutdown(replaced).into_future());
     Ok(())
 }
 
-async fn ready(State(proxy): State<Arc<Proxy>>) -> (StatusCode, &'static str) {
-    if proxy.draining.is_cancelled() {
-        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
-    } else if proxy.upstream.answers().await {
-        (StatusCode::OK, "ready\n")
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "Redis does not answer\n")
+fn render(proxy: &Proxy) -> String {
+    proxy.metrics.as_ref().map(PrometheusHandle::render).unwrap_or_default()
+}
+
+async fn ready(State(proxy): State<Arc<Proxy>>) -> (StatusCode, String) {
+    let verdict = match proxy.draining.is_cancelled() {
+        true => Err("draining".into()),
+        false => proxy.setup().ready().await,
+    };
+    match verdict {
+        Ok(()) => (StatusCode::OK, "ready\n".into()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }
+}
+
+async fn top(
+    State(proxy): State<Arc<Proxy>>,
+    ConnectInfo(asker): ConnectInfo<SocketAddr>,
+) -> Response {
+    let Some(top) = &proxy.top else {
+        return (StatusCode::NOT_FOUND, "`proxy.top` is off\n").into_response();
+    };
+    let shows_keys = match proxy.setup().settings.top_keys {
+        TopKeys::Local => asker.ip().to_canonical().is_loopback(),
+        keys => keys == TopKeys::Always,
+    };
+    let json = serde_json::to_string(&top.report(&render(&proxy), shows_keys)).unwrap_or_default();
+    let headers =
+        [(header::CONTENT_TYPE, "application/json"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (headers, json).into_response()
 }

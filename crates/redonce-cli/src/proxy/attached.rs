@@ -6,7 +6,6 @@
 use std::io::{BufRead, Read, Write};
 
 use anyhow::bail;
-use tokio::signal::unix::{SignalKind, signal};
 
 /// Several times the root certificates of a system.
 const MAX_BYTES: u64 = 4 << 20;
@@ -22,13 +21,8 @@ pub(super) fn read_settings() -> anyhow::Result<String> {
 }
 
 /// Tells the parent that the listeners are open, and returns when it has let go.
-pub(super) async fn serve_parent() -> anyhow::Result<()> {
-    // A terminal or a service manager signals the parent and its children together, and the parent
-    // needs Redis until it has finished its own work.
-    let signals = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()];
-    let _ignored = signals.into_iter().map(signal).collect::<Result<Vec<_>, _>>()?;
+pub(super) async fn serve_parent() {
     let _ = writeln!(std::io::stdout(), "ready");
     let drain = || std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
     let _ = tokio::task::spawn_blocking(drain).await;
-    Ok(())
 }

@@ -16,10 +16,10 @@ use redonce_core::{
 };
 
 use super::{
-    Listening,
     feeds::Feeds,
     frame::{self, OK},
     kinds::{self, is_write},
+    listeners::Listening,
     report::{Report, may_have_written},
     roster::Peer,
     state::{Change, ClientState, Step, Transaction},
@@ -61,6 +61,10 @@ impl Backend {
         self.admission.as_deref().ok_or_else(|| frame::refusal("the client is not logged in"))
     }
 
+    pub(super) fn is_admitted(&self) -> bool {
+        self.admission.is_some()
+    }
+
     /// The client's part in `[[proxy.cached]]`, if the proxy has any.
     pub(super) fn cache(&self) -> Option<&Arc<Caller>> {
         self.admission.as_ref()?.cache.as_ref()
@@ -96,12 +100,37 @@ impl Backend {
         self.adopt(admission, state).await
     }
 
+    pub(super) fn listening(&self) -> &Listening {
+        &self.listening
+    }
+
+    /// Whether new settings have to wait, since they would cost the client a lease.
+    pub(super) fn is_loading(&self) -> bool {
+        self.cache().is_some_and(|cache| cache.is_loading())
+    }
+
+    /// Takes up the settings of a reload. If the server won't have the login any more, the client
+    /// keeps the way that it has, as it would keep a direct connection.
+    pub(super) async fn follow(&mut self, listening: Arc<Listening>, state: &ClientState) {
+        let old = std::mem::replace(&mut self.listening, listening);
+        let is_same = Arc::ptr_eq(&old.setup.upstream, &self.listening.setup.upstream)
+            && old.listener.pool == self.listening.listener.pool;
+        drop(old);
+        if self.admission.is_some()
+            && !is_same
+            && let Ok(admission) = self.judge(state.login(), false).await
+            && self.feeds.continue_through(&admission.gateway).await.is_ok()
+        {
+            self.admission = Some(admission.into());
+        }
+    }
+
     async fn judge(&mut self, login: &Login, afresh: bool) -> Result<Admission, Denial> {
-        let Listening { proxy, listener } = &*self.listening;
+        let Listening { setup, listener, .. } = &*self.listening;
         if listener.password.is_some() && !login.lent {
             return Err(Denial::Rejected("NOAUTH Authentication required.".into()));
         }
-        let access = proxy.upstream.log_in(login, afresh).await?;
+        let access = setup.upstream.log_in(login, afresh).await?;
         let client = access.client.pool(&listener.pool).map_err(frame::refusal)?;
         // The connection keeps its leases through an `AUTH` or `HELLO` that changes nothing.
         let same = self.admission.as_ref().filter(|before| Arc::ptr_eq(&before.access, &access));

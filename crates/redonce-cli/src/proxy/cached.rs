@@ -8,7 +8,6 @@ use redonce::internal::{
     cached::{Caller, Found, Reads, Writes},
 };
 use redonce_core::{command::Command, resp};
-use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
     backend::Backend,
@@ -51,8 +50,8 @@ fn served(cache: &Caller, commands: &[Command<'_>]) -> Vec<bool> {
 }
 
 /// The client, for as long as some of its plain commands take.
-pub(super) struct Turn<'a, S> {
-    pub(super) connection: &'a mut Connection<S>,
+pub(super) struct Turn<'a> {
+    pub(super) connection: &'a mut Connection,
     pub(super) backend: &'a mut Backend,
     pub(super) state: &'a ClientState,
     pub(super) cache: &'a Caller,
@@ -60,7 +59,7 @@ pub(super) struct Turn<'a, S> {
     pub(super) leased: &'a mut Option<Bytes>,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Turn<'_, S> {
+impl Turn<'_> {
     /// Answers the first of `commands`, or more. The client has also sent those `behind` them.
     pub(super) async fn run(
         mut self,

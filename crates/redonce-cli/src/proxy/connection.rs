@@ -15,11 +15,12 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use redonce_core::{command::Command, resp};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
     request::{Fatal, Parser},
     roster::Member,
+    socket::Stream,
 };
 
 /// What an idle client costs to read from.
@@ -90,8 +91,8 @@ impl Output {
     }
 }
 
-pub(super) struct Connection<S> {
-    stream: S,
+pub(super) struct Connection {
+    stream: Box<dyn Stream>,
     pub(super) member: Member,
     input: BytesMut,
     /// The most that `input` has held. What was taken from it stays in memory with the rest.
@@ -104,11 +105,13 @@ pub(super) struct Connection<S> {
     ended: bool,
     /// Whether it can no longer be written to. What it sent before still runs, as on a server.
     broken: bool,
+    /// Whether the stream may hold back some of what it has taken, as TLS does.
+    unflushed: bool,
     written_at: Option<Instant>,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
-    pub(super) fn new(stream: S, member: Member, max_request_bytes: usize) -> Self {
+impl Connection {
+    pub(super) fn new(stream: Box<dyn Stream>, member: Member, max_request_bytes: usize) -> Self {
         Self {
             stream,
             member,
@@ -119,6 +122,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             held_elsewhere: 0,
             ended: false,
             broken: false,
+            unflushed: false,
             written_at: None,
         }
     }
@@ -142,7 +146,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// How many may be unsent before nothing more is fetched for this client.
     pub(super) fn backlog_limit(&self) -> usize {
-        (self.member.roster.max_buffered_bytes / BACKLOG_SHARE).max(READ_AHEAD)
+        (self.member.roster.max_buffered_bytes() / BACKLOG_SHARE).max(READ_AHEAD)
     }
 
     /// Moves whole requests to `requests`, until that has `most`.
@@ -203,7 +207,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 Ok(count @ 1..) => self.output.advance(count),
                 _ => (self.broken, self.output) = (true, Output::default()),
             }
-            self.written_at = Some(Instant::now());
+            (self.unflushed, self.written_at) = (true, Some(Instant::now()));
+        }
+        if self.unflushed {
+            self.broken |= ready!(Pin::new(&mut self.stream).poll_flush(cx)).is_err();
+            self.unflushed = false;
         }
         Poll::Ready(())
     }

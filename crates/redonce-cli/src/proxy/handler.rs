@@ -16,20 +16,22 @@ use redonce::{
     internal::{Answer, Denial, NoReply},
 };
 use redonce_core::{command::Command, resp};
-use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
-    Listening, admin,
+    admin,
     backend::Backend,
     cached,
     connection::{Connection, Ending},
-    frame, leases,
+    frame, kinds, leases,
+    listeners::{Listening, Updates},
     report::{Notice, Report, may_have_written},
     request::Fatal,
     settings::{Listener, OnFailure},
+    socket::Stream,
     state::{ClientState, Step},
     window::{self, Window},
 };
+use crate::top;
 
 /// How many bytes of messages are gathered for one write.
 const NOTICE_BYTES: usize = 64 * 1024;
@@ -37,42 +39,53 @@ const NOTICE_BYTES: usize = 64 * 1024;
 /// is how long a blocking command has to reach it for that, from its start.
 const FIRST_TRY: Duration = Duration::from_millis(50);
 
-pub(super) struct Handler<S> {
-    connection: Connection<S>,
+pub(super) struct Handler {
+    connection: Connection,
     state: ClientState,
     backend: Backend,
-    listener: Arc<Listener>,
+    updates: Updates,
     /// Whether a write of this burst has run, or may have. A burst is all that has arrived since
     /// the client last had nothing unanswered, and is what it may send again after a close.
     burst_wrote: bool,
     window: Window,
+    /// Of the commands that are being answered.
+    replies: top::Replies,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
-    pub(super) fn new(stream: S, addresses: [String; 2], listening: Arc<Listening>) -> Self {
-        let Listening { proxy, listener } = &*listening;
+impl Handler {
+    pub(super) fn new(
+        stream: Box<dyn Stream>,
+        addresses: [String; 2],
+        listening: Arc<Listening>,
+        updates: Updates,
+    ) -> Self {
+        let Listening { proxy, setup, listener, .. } = &*listening;
         let member = proxy.roster.join(addresses);
-        let lent = listener.lend_credentials && listener.password.is_none();
-        let (peer, login) = (member.peer.clone(), proxy.upstream.first_login(lent));
+        let peer = member.peer.clone();
         Self {
-            connection: Connection::new(stream, member, proxy.settings.max_request_bytes),
-            state: ClientState::new(peer.id, login, listener.password.clone()),
-            listener: listener.clone(),
+            connection: Connection::new(stream, member, setup.settings.max_request_bytes),
+            state: ClientState::new(peer.id, listening.first_login(), listener.password.clone()),
             backend: Backend::new(listening, peer),
+            updates,
             burst_wrote: false,
             window: Window::new(),
+            replies: top::Replies::default(),
         }
+    }
+
+    fn listener(&self) -> &Listener {
+        &self.backend.listening().listener
     }
 
     pub(super) async fn serve(mut self) {
         let Err(ending) = self.converse().await;
-        drop((self.state, self.backend));
+        drop((self.state, self.backend, self.updates));
         let mut connection = self.connection;
         match ending {
             Ending::Close => {}
             // A client that has not read its replies would not read this either.
             Ending::Evicted if connection.unsent() == 0 => {
-                let limit = connection.member.roster.max_buffered_bytes;
+                let limit = connection.member.roster.max_buffered_bytes();
                 let text =
                     format!("this client holds the most of `proxy.max_buffered_bytes`, {limit}");
                 connection.send(frame::failure(&NoReply::not_executed(Cause::QueueFull, text)));
@@ -85,6 +98,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     async fn converse(&mut self) -> Result<Infallible, Ending> {
         let mut requests = Vec::new();
         loop {
+            if self.is_outdated() {
+                Box::pin(self.follow_reload()).await?;
+            }
             let fatal = match self.connection.take(&mut requests, window::WIDEST) {
                 Ok(()) => None,
                 Err(Fatal::Error(reason, error)) => Some((reason, error)),
@@ -108,10 +124,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         }
     }
 
-    /// Waits for more input, with no request under way.
+    /// Whether a reload has brought settings that the client can take up now.
+    fn is_outdated(&mut self) -> bool {
+        let changed = self.updates.has_changed();
+        if changed.is_err() {
+            self.state.close_when_answered();
+        }
+        changed.unwrap_or(false) && !self.backend.is_loading()
+    }
+
+    async fn follow_reload(&mut self) -> Result<(), Ending> {
+        let listening = self.updates.borrow_and_update().clone();
+        self.state.set_terms(listening.first_login(), listening.listener.password.clone());
+        self.connection.during(pin!(self.backend.follow(listening, &self.state))).await
+    }
+
+    /// Waits for more input or a reload, with no request under way.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
         loop {
-            if self.connection.exchange(cx, true)? {
+            if self.connection.exchange(cx, true)? || self.is_outdated() {
                 return Poll::Ready(Ok(()));
             }
             let Self { connection, state, .. } = self;
@@ -148,22 +179,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             requests.iter().map(|request| Command::new(resp::words(request))).collect();
         // One failed login stands for these requests, or each would wait out an outage in turn.
         let (mut done, mut changed, mut denial, mut leased) = (0, false, None, None);
+        let keeps_top = self.backend.listening().proxy.top.is_some();
+        let mut now = None;
         while done < commands.len() {
             let backlog = self.connection.backlog_limit();
             if self.connection.unsent() > backlog {
                 self.connection.flush_to(backlog).await?;
+                now = None;
             }
             if self.connection.member.roster.stopping.load(SeqCst) {
                 return Err(Ending::Close);
             }
             let rest = &commands[done..];
-            done += match self.plain(rest) {
+            let started = keeps_top.then(|| now.unwrap_or_else(Instant::now));
+            let count = match self.plain(rest) {
                 0 => {
                     changed = true;
                     self.step(rest, &requests[done], &mut denial).await?
                 }
                 count => self.call(rest.split_at(count), &mut leased).await?,
             };
+            now = started.map(|started| self.note(&rest[..count], &requests[done..], started));
+            done += count;
             poll_fn(|cx| Poll::Ready(self.pass_notices(cx))).await?;
         }
         if changed {
@@ -171,11 +208,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         }
         if let Some(last) = commands.last() {
             let activity = &mut *self.connection.member.peer.activity.lock();
-            (activity.last_command, activity.last_active) = (last.spec().name, Instant::now());
+            (activity.last_command, activity.last_active) =
+                (last.spec().name, now.unwrap_or_else(Instant::now));
         }
         // Requests that need no call would otherwise keep the thread from every other client.
         tokio::task::coop::consume_budget().await;
         Ok(())
+    }
+
+    /// Tells `redonce top` of commands that were just answered, and gives the time.
+    fn note(&mut self, commands: &[Command<'_>], requests: &[Bytes], started: Instant) -> Instant {
+        let (now, replies) = (Instant::now(), std::mem::take(&mut self.replies));
+        if let Some(top) = &self.backend.listening().proxy.top
+            && self.backend.is_admitted()
+        {
+            let turn =
+                top::Turn { commands, requests, replies, took: now - started, inner: kinds::inner };
+            top.note(&turn, || match self.state.name() {
+                b"" => self.connection.member.peer.origin().into(),
+                name => name.into(),
+            });
+        }
+        now
     }
 
     /// How many of `commands` can share a call. In a cluster, one that can't run goes alone. So
@@ -186,7 +240,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
         let Some(Ok(gateway)) = (plain.len() > 1).then(|| self.backend.gateway()) else {
             return plain.len();
         };
-        let (is_cluster, multiplexed) = (gateway.is_cluster(), self.listener.multiplexed);
+        let (is_cluster, multiplexed) = (gateway.is_cluster(), self.listener().multiplexed);
         let goes_alone = |command: &Command<'_>| {
             (is_cluster && !gateway.accepts(command))
                 || (multiplexed && gateway.needs_source(command))
@@ -352,7 +406,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     /// burst again, so none of that may have written. A proxy that stops closes as a server does.
     fn closes_for(&self, failure: &NoReply) -> bool {
         let wanted =
-            self.listener.on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
+            self.listener().on_failure == OnFailure::Disconnect || failure.cause == Cause::Closed;
         wanted && failure.may_pass() && !self.burst_wrote
     }
 
@@ -370,6 +424,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
             }
             Err(failure) => frame::failure(&failure),
         };
+        self.replies.add(reply.len());
         if !self.state.is_muted() {
             self.connection.send(reply);
         }
@@ -379,7 +434,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Handler<S> {
     fn notify(&mut self, notice: Notice) -> Result<(), Ending> {
         match notice {
             Notice::Push(push) => self.connection.send(push),
-            Notice::Interrupted if self.listener.on_failure == OnFailure::Disconnect => {
+            Notice::Interrupted if self.listener().on_failure == OnFailure::Disconnect => {
                 admin::count_disconnect();
                 self.state.close_when_answered();
             }

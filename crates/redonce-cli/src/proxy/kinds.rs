@@ -32,6 +32,12 @@ pub(super) fn is_once(command: &Command<'_>) -> bool {
     own_name(command) == Some("once")
 }
 
+/// The command that `REDONCE.ONCE` wraps.
+pub(super) fn inner<'a>(command: &Command<'a>) -> Option<Command<'a>> {
+    let words = command.args().get(2..).filter(|words| is_once(command) && !words.is_empty())?;
+    Some(Command::new(words.iter().copied()))
+}
+
 /// The id that `command` gives to the transaction in which it stands.
 pub(super) fn transaction_id<'a>(command: &Command<'a>) -> Option<&'a [u8]> {
     (is_once(command) && command.args().len() == 2).then(|| command.args()[1])

@@ -3,6 +3,7 @@
 //! Each client has one task, its `handler`, which joins three parts that don't know each other's
 //! insides: the `connection` owns the socket, the `state` says what each command needs, and the
 //! `backend` gets that from Redis. Clients share the `upstream` logins, and meet in the `roster`.
+//! A `reload` gives the `listeners` new settings, which each handler takes up between requests.
 
 mod admin;
 mod attached;
@@ -14,38 +15,45 @@ mod frame;
 mod handler;
 mod kinds;
 mod leases;
+mod listeners;
 mod password;
+mod reload;
 mod report;
 mod request;
 mod roster;
 mod settings;
+mod socket;
+mod sources;
 mod state;
 mod stock;
 mod tap;
+mod tls;
 mod tracking;
 mod upstream;
 mod watch;
 mod window;
 
 use std::{
-    net::SocketAddr, os::unix::fs::FileTypeExt, path::PathBuf, process::ExitCode, sync::Arc,
+    net::SocketAddr,
+    path::PathBuf,
+    process::ExitCode,
+    sync::{Arc, Weak, atomic::AtomicUsize},
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
-use handler::Handler;
+use anyhow::{Context, anyhow};
+use futures_util::future::join_all;
+use listeners::Listeners;
 use metrics_exporter_prometheus::PrometheusHandle;
-use redonce::{Client, Config};
+use parking_lot::Mutex;
+use redonce::{Budget, Cause, Client, Config};
 use roster::Roster;
-use settings::{Bind, Listener, OnFailure, Settings};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
-    net::{TcpSocket, UnixListener},
-    signal::unix::{SignalKind, signal},
-    sync::Semaphore,
-};
+use settings::{Bind, OnFailure, Settings, TopKeys};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use upstream::Upstream;
+use upstream::{Access, Upstream};
+
+use crate::top::Collector;
 
 /// Runs a sidecar that gives any Redis client timeouts, writes that run once, a breaker and pools.
 /// Failures are answered as `-NOTEXECUTED cause` and `-UNKNOWN cause`.
@@ -54,13 +62,16 @@ use upstream::Upstream;
   redonce proxy --url redis://db.internal:6379 --listen 6380
   redonce proxy --config redonce.toml --listen unix:/run/redonce.sock --admin 9121
 
-Turn the application's own resending off, and set its timeout above the proxy's deadline.")]
+Turn the application's own resending off, and set its timeout above the proxy's deadline.
+
+A variable such as REDONCE_TIMEOUTS_COMMAND=200ms goes before the file's setting. SIGHUP reloads the
+file, and SIGTERM lets running calls end.")]
 pub(crate) struct Args {
-    /// The server, with the default settings.
+    /// The server. It goes before the file's `url`.
     #[arg(long, env = "REDONCE_URL", hide_env_values = true, required_unless_present_any = ["config", "attached"])]
     url: Option<String>,
     /// A TOML file with the server and the settings.
-    #[arg(long, conflicts_with = "url")]
+    #[arg(long)]
     config: Option<PathBuf>,
     /// For a program that starts its own proxy. It reads the TOML from standard input, up to a zero
     /// byte, prints `ready`, and runs until that input is closed, whatever signals it gets.
@@ -76,7 +87,7 @@ pub(crate) struct Args {
     /// take only a broken connection for an outage need `disconnect`. [default: reply]
     #[arg(long, requires = "listen")]
     on_failure: Option<OnFailure>,
-    /// Where to serve /metrics, /health and /ready: PORT (on loopback) or HOST:PORT.
+    /// Where to serve /metrics, /health, /ready and /top: PORT (on loopback) or HOST:PORT.
     #[arg(long)]
     admin: Option<Bind>,
     /// The form of the log, which goes to standard error. RUST_LOG sets its level.
@@ -87,33 +98,115 @@ pub(crate) struct Args {
 /// How long calls have to end when the proxy stops, and clients to take their last replies.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How long a client that has just connected is still served by a proxy that has a successor.
+const HANDOVER: Duration = Duration::from_millis(100);
+
+/// What one reading of the settings has made.
+struct Setup {
+    settings: Settings,
+    upstream: Arc<Upstream>,
+}
+
+impl Setup {
+    /// Why Redis can't be used with the configured login, if it can't.
+    async fn ready(&self) -> Result<(), String> {
+        let Err(error) = self.upstream.ready().await else { return Ok(()) };
+        let lends = self.settings.listeners.iter().any(|it| it.lend_credentials);
+        match Cause::of(&error) {
+            Some(Cause::Authentication) if lends || self.upstream.has_password() => Err(format!(
+                "Redis refuses the configured login: {}",
+                error.detail().unwrap_or_default()
+            )),
+            // Each client brings a login of its own.
+            Some(Cause::Authentication) => Ok(()),
+            _ => Err(format!("Redis does not answer: {error}")),
+        }
+    }
+}
+
 /// What all clients share.
 struct Proxy {
-    settings: Settings,
-    upstream: Upstream,
+    setup: Mutex<Arc<Setup>>,
+    /// The logins from before reloads, which a client may still hold.
+    retired: Mutex<Vec<Weak<Access>>>,
     metrics: Option<PrometheusHandle>,
-    clients: Arc<Semaphore>,
+    top: Option<Arc<Collector>>,
+    clients: AtomicUsize,
     roster: Arc<Roster>,
+    /// Limits the log lines that clients can cause.
+    complaints: Mutex<Budget>,
     /// Cancelled when the listeners are to close.
     draining: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl Proxy {
-    fn new(
+    async fn start(
         config: Config,
         settings: Settings,
         metrics: Option<PrometheusHandle>,
-    ) -> anyhow::Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            upstream: Upstream::new(Client::new(config)?, &settings),
-            clients: Arc::new(Semaphore::new(settings.max_clients)),
+    ) -> anyhow::Result<(Arc<Self>, Listeners)> {
+        let upstream = Upstream::new(Client::new(config)?, &settings).into();
+        let setup = Arc::new(Setup { settings, upstream });
+        let settings = &setup.settings;
+        let proxy = Arc::new(Self {
+            setup: setup.clone().into(),
+            retired: Mutex::default(),
+            metrics,
+            top: (settings.top && settings.admin.is_some()).then(Collector::start),
+            clients: 0.into(),
             roster: Roster::new(settings.max_buffered_bytes),
+            complaints: Budget::new(0.0, 1).into(),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
-            settings,
-            metrics,
-        }))
+        });
+        proxy.adopt(setup.clone());
+        // First, since the listeners may take a socket over from a proxy that runs.
+        let admin = admin::bind(settings).await?;
+        let mut listeners = Listeners::default();
+        listeners.apply(&proxy, &setup).await?;
+        admin.map_or(Ok(()), |socket| admin::serve(&proxy, socket))?;
+        Ok((proxy, listeners))
+    }
+
+    fn setup(&self) -> Arc<Setup> {
+        self.setup.lock().clone()
+    }
+
+    fn adopt(&self, setup: Arc<Setup>) {
+        self.roster.set_max_buffered_bytes(setup.settings.max_buffered_bytes);
+        self.top.iter().for_each(|top| top.keep_keys(setup.settings.top_keys != TopKeys::Never));
+        let old = std::mem::replace(&mut *self.setup.lock(), setup.clone());
+        if !Arc::ptr_eq(&old.upstream, &setup.upstream) {
+            let mut retired = self.retired.lock();
+            retired.retain(|access| access.strong_count() > 0);
+            retired.extend(old.upstream.accesses().iter().map(Arc::downgrade));
+        }
+    }
+
+    /// Ends every client without losing a reply, and says whether they finished within `drain`.
+    async fn drain(&self) -> bool {
+        let (Self { roster, draining, tasks, .. }, setup) = (self, self.setup());
+        draining.cancel();
+        tasks.close();
+        if setup.settings.reuse_port {
+            let _ = tokio::time::timeout(HANDOVER, tasks.wait()).await;
+        }
+        roster.announce(&roster.draining);
+        // A client that waits for a job has no work to finish, and might wait for ever.
+        let finished = async {
+            while !roster.is_only_waiting() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let drained = tokio::time::timeout(setup.settings.drain, finished).await.is_ok();
+        roster.announce(&roster.stopping);
+        // The calls that are left are ended, not dropped: each has its true outcome to pass on.
+        let mut all = setup.upstream.accesses();
+        all.extend(self.retired.lock().iter().filter_map(Weak::upgrade));
+        join_all(all.iter().map(|access| access.client.shutdown(GRACE))).await;
+        let _ = tokio::time::timeout(2 * GRACE, tasks.wait()).await;
+        drained
     }
 }
 
@@ -127,154 +220,50 @@ pub(crate) async fn start_caching(
     let file =
         format!("[proxy]\nlisteners = [{{ listen = '0' }}]\ncached = [{{ prefix = {prefix} }}]");
     let settings = Settings::from_toml(&file, &config).map_err(|it| anyhow!(it.message))?;
-    let proxy = Proxy::new(config, settings, None)?;
-    let address = listen(&proxy, proxy.settings.listeners[0].clone().into()).await?;
-    Ok((address.parse::<SocketAddr>()?.port(), async move { drain(&proxy).await }))
-}
-
-/// What the clients of one listener share.
-struct Listening {
-    proxy: Arc<Proxy>,
-    listener: Arc<Listener>,
+    let (proxy, listeners) = Proxy::start(config, settings, None).await?;
+    let address = listeners.addresses().next().context("it has no listener")?.to_string();
+    let stop = async move {
+        let _open = listeners;
+        proxy.drain().await
+    };
+    Ok((address.parse::<SocketAddr>()?.port(), stop))
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (config, settings) = settings::load(&args)?;
+    let (config, settings, unknown) = sources::load(&args)?;
     admin::start_logging(args.log, args.attached);
     crate::runtime(settings.threads)?.block_on(async {
+        let (mut terminate, mut interrupt, mut hangup) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::hangup())?,
+        );
         let metrics = admin::start_metrics(settings.admin.is_some() || args.attached)?;
         tracing::info!(settings = config.to_string(), proxy = ?settings, "starting");
-        let proxy = Proxy::new(config, settings, metrics.clone())?;
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        for listener in &proxy.settings.listeners {
-            listen(&proxy, listener.clone().into())
-                .await
-                .with_context(|| format!("can't listen on {}", listener.listen))?;
+        // No error, since Kubernetes makes such variables for a service named `redonce`.
+        if !unknown.is_empty() {
+            tracing::warn!(variables = unknown.join(" "), "these are no settings, and are ignored");
         }
-        if let (Some(bind), Some(metrics)) = (&proxy.settings.admin, metrics) {
-            admin::serve(&proxy, bind, metrics)
-                .await
-                .with_context(|| format!("can't listen on {bind}"))?;
-        }
+        let (proxy, mut listeners) = Proxy::start(config, settings, metrics).await?;
 
+        let reloading = async {
+            while hangup.recv().await.is_some() {
+                reload::reload(&args, &proxy, &mut listeners).await;
+            }
+        };
+        // A terminal or a service manager signals a parent and its children together, and the
+        // parent needs Redis until it has finished its own work.
         tokio::select! {
-            ended = attached::serve_parent(), if args.attached => ended?,
+            () = attached::serve_parent(), if args.attached => {}
+            () = reloading, if !args.attached => {}
             _ = terminate.recv(), if !args.attached => {}
             _ = interrupt.recv(), if !args.attached => {}
         }
         tracing::info!("draining");
-        let drained = drain(&proxy).await;
+        let drained = proxy.drain().await;
         tracing::info!(drained, "stopped");
         Ok(ExitCode::SUCCESS)
     })
-}
-
-/// Ends every client without losing a reply, and says whether they finished within `drain`.
-async fn drain(Proxy { settings, upstream, roster, draining, tasks, .. }: &Proxy) -> bool {
-    draining.cancel();
-    tasks.close();
-    roster.announce(&roster.draining);
-    // A client that waits for a job has no work to finish, and might wait for ever.
-    let finished = async {
-        while !roster.is_only_waiting() {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    let drained = tokio::time::timeout(settings.drain, finished).await.is_ok();
-    roster.announce(&roster.stopping);
-    // The calls that are left are ended, not dropped: each has its true outcome to pass on.
-    upstream.shut_down(GRACE).await;
-    let _ = tokio::time::timeout(2 * GRACE, tasks.wait()).await;
-    drained
-}
-
-/// Gives the address that it listens on.
-async fn listen(proxy: &Arc<Proxy>, listener: Arc<Listener>) -> anyhow::Result<String> {
-    let address = match listener.listen.clone() {
-        Bind::Tcp(address) => {
-            let address =
-                tokio::net::lookup_host(address).await?.next().context("it has no address")?;
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.set_reuseport(proxy.settings.reuse_port)?;
-            socket.bind(address)?;
-            let socket = Arc::new(socket.listen(4096)?);
-            if !address.ip().is_loopback() {
-                tracing::warn!(%address, lends_credentials = listener.lend_credentials, "listening beyond loopback, without TLS");
-            }
-            let address = socket.local_addr()?.to_string();
-            let accept = move || {
-                let socket = socket.clone();
-                async move {
-                    let (stream, peer) = socket.accept().await?;
-                    stream.set_nodelay(true)?;
-                    let addresses = [peer, stream.local_addr()?].map(|end| end.to_string());
-                    Ok((stream, addresses))
-                }
-            };
-            proxy.tasks.spawn(serve(proxy.clone(), listener.clone(), accept));
-            address
-        }
-        Bind::Unix(path) => {
-            // A socket that a killed proxy left behind.
-            if std::fs::metadata(&path).is_ok_and(|file| file.file_type().is_socket()) {
-                if std::os::unix::net::UnixStream::connect(&path).is_ok() {
-                    bail!("another process listens there");
-                }
-                std::fs::remove_file(&path)?;
-            }
-            let socket = Arc::new(UnixListener::bind(&path)?);
-            let address = format!("{}:0", path.display());
-            let accept = move || {
-                let (socket, addresses) = (socket.clone(), [address.clone(), address.clone()]);
-                async move { Ok((socket.accept().await?.0, addresses)) }
-            };
-            let serving = serve(proxy.clone(), listener.clone(), accept);
-            proxy.tasks.spawn(async move {
-                serving.await;
-                let _ = std::fs::remove_file(path);
-            });
-            listener.listen.to_string()
-        }
-    };
-    tracing::info!(address, pool = listener.pool, "listening");
-    Ok(address)
-}
-
-/// `accept` gives a client's socket, with its address and ours.
-async fn serve<S, F>(proxy: Arc<Proxy>, listener: Arc<Listener>, accept: impl Fn() -> F)
-where
-    F: Future<Output = std::io::Result<(S, [String; 2])>>,
-    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-{
-    let clients = metrics::gauge!("redonce.proxy.clients");
-    let listening = Arc::new(Listening { proxy: proxy.clone(), listener });
-    while let Some(accepted) = proxy.draining.run_until_cancelled(accept()).await {
-        let (mut stream, addresses) = match accepted {
-            Ok(accepted) => accepted,
-            Err(error) => {
-                tracing::warn!(%error, "can't accept a client");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            }
-        };
-        let Ok(place) = proxy.clients.clone().try_acquire_owned() else {
-            admin::count_refusal("max_clients");
-            let _ = stream
-                .write_all(b"-ERR max number of clients reached: raise `proxy.max_clients`\r\n")
-                .await;
-            continue;
-        };
-        let (handler, clients) =
-            (Handler::new(stream, addresses, listening.clone()), clients.clone());
-        proxy.tasks.spawn(async move {
-            clients.increment(1);
-            handler.serve().await;
-            clients.decrement(1);
-            drop(place);
-        });
-    }
 }
 
 /// Checks the `[proxy]` table of a file.

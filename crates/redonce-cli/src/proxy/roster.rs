@@ -6,7 +6,7 @@ use std::{
     fmt::Write,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst},
     },
     task::Context,
     time::Instant,
@@ -55,6 +55,14 @@ impl Peer {
     /// Has the task woken when anything here is changed for it, or the proxy drains.
     pub(super) fn listen(&self, cx: &Context<'_>) {
         self.waker.register(cx.waker());
+    }
+
+    /// Where it connects from. Clients of a Unix socket differ only in their ids.
+    pub(super) fn origin(&self) -> String {
+        match &self.addresses {
+            [from, to] if from == to => format!("id={}", self.id),
+            [from, _] => from.clone(),
+        }
     }
 
     pub(super) fn post(&self, keys: Option<Bytes>) {
@@ -127,7 +135,7 @@ struct Entries {
 pub(super) struct Roster {
     entries: Mutex<Entries>,
     next_id: AtomicU64,
-    pub(super) max_buffered_bytes: usize,
+    max_buffered_bytes: AtomicUsize,
     /// Set when clients are to be closed as soon as they have nothing unanswered.
     pub(super) draining: AtomicBool,
     /// Set when no more of their requests are to be started.
@@ -146,10 +154,18 @@ impl Roster {
         Arc::new(Self {
             entries: Mutex::default(),
             next_id: FIRST_ID.into(),
-            max_buffered_bytes,
+            max_buffered_bytes: max_buffered_bytes.into(),
             draining: false.into(),
             stopping: false.into(),
         })
+    }
+
+    pub(super) fn max_buffered_bytes(&self) -> usize {
+        self.max_buffered_bytes.load(Relaxed)
+    }
+
+    pub(super) fn set_max_buffered_bytes(&self, bytes: usize) {
+        self.max_buffered_bytes.store(bytes, Relaxed);
     }
 
     pub(super) fn join(self: &Arc<Self>, addresses: [String; 2]) -> Member {
@@ -184,6 +200,10 @@ impl Roster {
     /// Sets `draining` or `stopping`, and has every client look at it.
     pub(super) fn announce(&self, phase: &AtomicBool) {
         phase.store(true, SeqCst);
+        self.wake_all();
+    }
+
+    pub(super) fn wake_all(&self) {
         self.entries.lock().peers.values().for_each(|(peer, _)| peer.waker.wake());
     }
 
@@ -258,7 +278,7 @@ impl Member {
         if std::mem::replace(&mut self.held, bytes) == bytes {
             return;
         }
-        let limit = self.roster.max_buffered_bytes;
+        let limit = self.roster.max_buffered_bytes();
         let Entries { peers, held } = &mut *self.roster.entries.lock();
         // One that is evicted already is about to let go of everything.
         let Some((_, own)) =

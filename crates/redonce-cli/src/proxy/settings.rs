@@ -1,15 +1,14 @@
-//! The `[proxy]` table, and the flags that add to it.
+//! The `[proxy]` table.
 
 use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
 
-use anyhow::{Context, bail};
 use redonce::{Config, internal::cached::Rule};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Args, attached, password::Password};
+use super::{password::Password, tls};
 
 /// Where to listen.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) enum Bind {
     Tcp(String),
@@ -76,14 +75,25 @@ pub(super) struct Listener {
     /// Whether commands that arrive together are from callers that share the connection.
     #[serde(default)]
     pub(super) multiplexed: bool,
+    pub(super) tls: Option<tls::Files>,
 }
 
-fn default_pool() -> String {
+pub(super) fn default_pool() -> String {
     "default".into()
 }
 
+/// Who sees keys in `/top`. A key can be a secret, such as the id of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum TopKeys {
+    /// Who asks from a loopback address.
+    Local,
+    Always,
+    Never,
+}
+
 /// One `[[proxy.cached]]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Cached {
     prefix: String,
@@ -190,6 +200,8 @@ pub(super) struct Settings {
     pub(super) cached: Vec<Cached>,
     pub(super) admin: Option<Bind>,
     pub(super) reuse_port: bool,
+    pub(super) top: bool,
+    pub(super) top_keys: TopKeys,
     pub(super) threads: usize,
     pub(super) max_clients: usize,
     pub(super) max_logins: usize,
@@ -206,6 +218,8 @@ impl Default for Settings {
             cached: Vec::new(),
             admin: None,
             reuse_port: false,
+            top: true,
+            top_keys: TopKeys::Local,
             threads: 1,
             max_clients: 10_000,
             max_logins: 256,
@@ -236,78 +250,66 @@ pub(crate) struct Problem {
     pub(crate) message: String,
 }
 
+impl Problem {
+    pub(super) fn of(error: &toml::de::Error, text: &str) -> Self {
+        Self {
+            line: error.span().map(|span| text[..span.start].matches('\n').count() + 1),
+            message: format!("in [proxy]: {}", error.message())
+                .replace("expected a sequence", "expected a list: write its name in [[ and ]]")
+                .replace("expected usize", "expected a whole number with no unit"),
+        }
+    }
+}
+
 impl Settings {
-    pub(super) fn from_toml(text: &str, config: &Config) -> Result<Self, Problem> {
+    /// The table as it stands in the file, before it is checked.
+    pub(super) fn parse(text: &str) -> Result<Self, Problem> {
         #[derive(Deserialize)]
         struct File {
             #[serde(default)]
             proxy: Settings,
         }
-        let File { proxy } = toml::from_str(text).map_err(|error| Problem {
-            line: error.span().map(|span| text[..span.start].matches('\n').count() + 1),
-            message: format!("in [proxy]: {}", error.message())
-                .replace("expected a sequence", "expected a list: write its name in [[ and ]]")
-                .replace("expected usize", "expected a whole number with no unit"),
-        })?;
-        let problem =
-            |message| Err(Problem { line: redonce::internal::line_of(config, "proxy"), message });
-        if let Some(Listener { pool, .. }) =
-            proxy.listeners.iter().find(|listener| config.pool(&listener.pool).is_none())
-        {
-            return problem(format!("a listener names the pool `{pool}`: add [pools.{pool}]"));
+        toml::from_str(text).map(|File { proxy }| proxy).map_err(|error| Problem::of(&error, text))
+    }
+
+    pub(super) fn from_toml(text: &str, config: &Config) -> Result<Self, Problem> {
+        let settings = Self::parse(text)?;
+        match settings.contradiction(config) {
+            Some(message) => {
+                Err(Problem { line: redonce::internal::line_of(config, "proxy"), message })
+            }
+            None => Ok(settings),
         }
-        if proxy.listeners.iter().any(|it| it.password.is_some() && !it.lend_credentials) {
-            return problem("a listener's `password` needs `lend_credentials = true`".into());
-        }
-        let mut rules = proxy.cached.iter().enumerate();
-        if let Some(message) = rules.find_map(|(at, rule)| rule.problem(&proxy.cached[..at])) {
-            return problem(message);
-        }
-        for (key, value, most) in [
-            ("threads", proxy.threads, 1024),
-            ("max_clients", proxy.max_clients, 1 << 24),
-            ("max_logins", proxy.max_logins, 1 << 24),
-        ] {
-            if !(1..=most).contains(&value) {
-                return problem(format!("`proxy.{key}` must be from 1 to {most}"));
+    }
+
+    pub(super) fn contradiction(&self, config: &Config) -> Option<String> {
+        for Listener { listen, pool, password, lend_credentials, tls, .. } in &self.listeners {
+            if config.pool(pool).is_none() {
+                return Some(format!("a listener names the pool `{pool}`: add [pools.{pool}]"));
+            } else if password.is_some() && !lend_credentials {
+                return Some("a listener's `password` needs `lend_credentials = true`".into());
+            } else if tls.is_some() && matches!(listen, Bind::Unix(_)) {
+                return Some("a listener's `tls` needs a TCP address".into());
             }
         }
-        if !(1..=proxy.max_buffered_bytes).contains(&proxy.max_request_bytes) {
-            return problem(format!(
-                "`proxy.max_request_bytes` must be from 1 to {}, which is `proxy.max_buffered_bytes`",
-                proxy.max_buffered_bytes
-            ));
+        let mut rules = self.cached.iter().enumerate();
+        if let Some(message) = rules.find_map(|(at, rule)| rule.problem(&self.cached[..at])) {
+            return Some(message);
         }
-        Ok(proxy)
+        for (key, value, most) in [
+            ("threads", self.threads, 1024),
+            ("max_clients", self.max_clients, 1 << 24),
+            ("max_logins", self.max_logins, 1 << 24),
+        ] {
+            if !(1..=most).contains(&value) {
+                return Some(format!("`proxy.{key}` must be from 1 to {most}"));
+            }
+        }
+        (!(1..=self.max_buffered_bytes).contains(&self.max_request_bytes)).then(|| {
+            format!(
+                "`proxy.max_request_bytes` must be from 1 to {}, which is `proxy.max_buffered_bytes`",
+                self.max_buffered_bytes
+            )
+        })
     }
-}
-
-pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings)> {
-    let (text, origin) = match (&args.config, &args.url) {
-        _ if args.attached => (attached::read_settings()?, "standard input".into()),
-        (Some(path), _) => (crate::text::read_toml(path)?, path.display().to_string()),
-        (_, url) => (
-            format!("url = {}", toml::Value::from(url.clone().unwrap_or_default())),
-            "--url".into(),
-        ),
-    };
-    let config = redonce::internal::sidecar_config(&text).context(origin.clone())?;
-    let mut settings = match Settings::from_toml(&text, &config) {
-        Ok(settings) => settings,
-        Err(Problem { line, message }) => bail!("{origin}: line {}: {message}", line.unwrap_or(1)),
-    };
-    if let Some(listen) = args.listen.clone() {
-        settings.listeners.push(Listener {
-            listen,
-            pool: default_pool(),
-            lend_credentials: args.lend_credentials,
-            password: None,
-            on_failure: args.on_failure.unwrap_or_default(),
-            multiplexed: false,
-        });
-    } else if settings.listeners.is_empty() {
-        bail!("say where to listen: pass --listen 6380, or add [[proxy.listeners]] to the file");
-    }
-    settings.admin = args.admin.clone().or(settings.admin);
-    Ok((config, settings))
 }

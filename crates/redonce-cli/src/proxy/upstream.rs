@@ -3,15 +3,19 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use redis::RedisResult;
 use redonce::{
-    Cause, Client,
+    Client, Config,
     internal::{
         self, Answer, Denial, Gateway, Login, NoReply,
         cached::{Prefixes, Tenant},
@@ -34,6 +38,8 @@ pub(super) struct Access {
     pub(super) client: Client,
     /// Held while it is renewed, so that those who need that share one connection.
     verdict: tokio::sync::Mutex<Option<(Instant, Result<(), Denial>)>>,
+    /// Whether the last verdict was a yes, on this or on the one that it replaced.
+    was_accepted: AtomicBool,
     /// The commands beyond our table that the server has been seen to take from this login.
     known: Mutex<HashSet<Vec<u8>>>,
     /// Its part in `[[proxy.cached]]`.
@@ -42,7 +48,7 @@ pub(super) struct Access {
     standby: Option<Mutex<Standby>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Standby {
     /// The login's [`Tenant::owner`] as of the server's last verdict, if that was a yes.
     accepted: Option<u64>,
@@ -111,6 +117,53 @@ impl Upstream {
         }
     }
 
+    /// One with other settings, whose logins know what the present ones do.
+    pub(super) fn succeed(
+        &self,
+        config: Config,
+        settings: &Settings,
+        keeps_cache: bool,
+    ) -> RedisResult<Self> {
+        let mut new = Self::new(internal::succeed(&self.base, config)?, settings);
+        if keeps_cache {
+            new.cached.clone_from(&self.cached);
+        }
+        for (login, old) in self.logins.lock().iter() {
+            let access = new.access(login, Some((old, keeps_cache)))?;
+            new.logins.get_mut().insert(login.clone(), access);
+        }
+        Ok(new)
+    }
+
+    /// Has the server judge the logins that clients of `old` use, so that those need not wait.
+    pub(super) async fn renew_verdicts(&self, old: &Self) {
+        let in_use =
+            |(login, access): (&Login, _)| (Arc::strong_count(access) > 1).then(|| login.clone());
+        let logins: Vec<_> = old.logins.lock().iter().filter_map(in_use).collect();
+        join_all(logins.iter().map(|login| self.log_in(login, false))).await;
+    }
+
+    /// `old` is the one that it replaces, with whether the cache stays the same.
+    fn access(&self, login: &Login, old: Option<(&Access, bool)>) -> RedisResult<Arc<Access>> {
+        let (cached, cache_of) = (self.cached.as_ref(), old.filter(|it| it.1).map(|it| it.0));
+        let standby = || cache_of.and_then(|old| Some(old.standby.as_ref()?.lock().clone()));
+        let was_accepted = old.is_some_and(|(old, _)| old.was_accepted.load(Relaxed));
+        Ok(Arc::new(Access {
+            client: internal::log_in(&self.base, login, old.map(|(old, _)| &old.client))?,
+            verdict: None.into(),
+            was_accepted: was_accepted.into(),
+            known: Mutex::default(),
+            tenant: cache_of.map_or_else(|| cached.map(Prefixes::tenant), |old| old.tenant.clone()),
+            standby: cached
+                .filter(|it| it.answer_in_outages())
+                .map(|_| standby().unwrap_or_default().into()),
+        }))
+    }
+
+    pub(super) fn config(&self) -> &Config {
+        self.base.config()
+    }
+
     pub(super) fn first_login(&self, lent: bool) -> Login {
         Login { lent, db: Gateway::new(self.base.clone()).db(), ..Login::default() }
     }
@@ -121,15 +174,7 @@ impl Upstream {
         let access = match known {
             Some(access) => access,
             None => {
-                let client = internal::log_in(&self.base, login).map_err(frame::refusal)?;
-                let cached = self.cached.as_ref();
-                let access = Arc::new(Access {
-                    client,
-                    verdict: None.into(),
-                    known: Mutex::default(),
-                    tenant: cached.map(Prefixes::tenant),
-                    standby: cached.filter(|it| it.answer_in_outages()).map(|_| Mutex::default()),
-                });
+                let access = self.access(login, None).map_err(frame::refusal)?;
                 // A password that has not been verified takes no place from those that have.
                 if afresh { access } else { self.keep(login, access)? }
             }
@@ -138,6 +183,7 @@ impl Upstream {
             let result = self.verify(&access, None).await;
             if !matches!(result, Err(Denial::Failed(_))) {
                 *access.verdict.lock().await = Some((Instant::now(), result.clone()));
+                access.was_accepted.store(result.is_ok(), Relaxed);
             }
             result?;
             return Ok(self.keep(login, access)?);
@@ -150,12 +196,13 @@ impl Upstream {
             *at >= asked || (result.is_ok() && at.elapsed() < VERDICT_LASTS)
         };
         if !verdict.as_ref().is_some_and(stands) {
-            let was_accepted = matches!(*verdict, Some((_, Ok(()))));
+            let was_accepted = access.was_accepted.load(Relaxed);
             let result = match self.verify(&access, was_accepted.then_some(0)).await {
                 // While it can't be asked, its last word stands.
                 Err(Denial::Failed(_)) if was_accepted => Ok(()),
                 result => result,
             };
+            access.was_accepted.store(result.is_ok(), Relaxed);
             *verdict = Some((Instant::now(), result));
         }
         let result = verdict.as_ref().map_or(Ok(()), |(_, result)| result.clone());
@@ -200,17 +247,16 @@ impl Upstream {
         Ok(logins.entry(login.clone()).or_insert(access).clone())
     }
 
-    /// Whether Redis answers, even if only to ask for a password.
-    pub(super) async fn answers(&self) -> bool {
-        let reply = redis::cmd("PING").exec_async(&mut self.base.with_max_retries(0)).await;
-        reply
-            .err()
-            .and_then(|error| Cause::of(&error))
-            .is_none_or(|cause| cause == Cause::Authentication)
+    /// Whether Redis takes the configured login, and answers.
+    pub(super) async fn ready(&self) -> RedisResult<()> {
+        self.base.ready().await
     }
 
-    pub(super) async fn shut_down(&self, timeout: Duration) {
-        let all: Vec<_> = self.logins.lock().values().cloned().collect();
-        join_all(all.iter().map(|access| access.client.shutdown(timeout))).await;
+    pub(super) fn has_password(&self) -> bool {
+        internal::has_password(&self.base)
+    }
+
+    pub(super) fn accesses(&self) -> Vec<Arc<Access>> {
+        self.logins.lock().values().cloned().collect()
     }
 }

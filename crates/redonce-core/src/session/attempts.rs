@@ -48,6 +48,8 @@ pub enum Kind {
 pub struct Terms {
     /// What its request is.
     pub kind: Kind,
+    /// The name of its command, for the log.
+    pub command: &'static str,
     /// Whether `ASKING` goes before it.
     pub asking: bool,
     /// Whether it was routed by slot. If the server turns out to be in a cluster, it must be.
@@ -102,6 +104,10 @@ impl std::ops::Deref for Item<'_> {
 }
 
 impl Payload {
+    pub(super) fn len(&self) -> usize {
+        self.shared.as_ref().map_or(self.bytes.len(), Bytes::len)
+    }
+
     pub(super) fn share(&mut self) -> Item<'_> {
         if self.bytes.len() >= SHARED {
             self.shared = Some(std::mem::take(&mut self.bytes).into());

@@ -8,7 +8,8 @@ use std::{
 use bytes::{Bytes, BytesMut};
 
 use super::{
-    Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Outgoing, Settings, Ticket,
+    Caller, Common, ConnectionId, Event, Intake, Kind, NewKey, Outgoing, Settings, Stall, Ticket,
+    Verdict,
     attempts::{Attempts, Item, Slot, Stage},
     keeper::Keeper,
     pace,
@@ -79,6 +80,7 @@ enum Cargo {
     Opening,
     /// Only whether it is answered matters.
     Question,
+    Login,
     /// Its reply is of no interest.
     Chore,
 }
@@ -107,6 +109,9 @@ pub(super) struct Connection {
     pub(super) next_check: Option<Instant>,
     /// What it asks, until the host takes that.
     pub(super) questions: Vec<u8>,
+    /// An `AUTH` that is still to be sent.
+    pub(super) login: Option<Vec<u8>>,
+    stall: Option<Box<Stall>>,
     flights: VecDeque<Flight>,
     /// How many bytes the host was handed, and how many of those have left us.
     transmitted: u64,
@@ -140,6 +145,8 @@ impl Connection {
             last_sent: now,
             next_check: None,
             questions: Vec::new(),
+            login: None,
+            stall: None,
             flights: VecDeque::new(),
             transmitted: 0,
             written: 0,
@@ -168,7 +175,7 @@ impl Connection {
     }
 
     pub(super) fn has_requests(&self) -> bool {
-        self.flights.iter().any(|flight| !matches!(flight.cargo, Cargo::Chore))
+        self.flights.iter().any(|flight| !matches!(flight.cargo, Cargo::Login | Cargo::Chore))
     }
 
     /// Since when its oldest request has waited with no byte moving.
@@ -220,6 +227,26 @@ impl Connection {
             self.launch_command(Cargo::Question, &[b"PEXPIRE", key, b"1"], &mut out, now);
         }
         (self.questions, self.next_check) = (out, Some(silence::after(now, settings.timeout)));
+    }
+
+    /// With the native guard it is armed between transactions, and would only queue an `AUTH`. So
+    /// it starts none until it is idle, and can give up its ledger.
+    pub(super) fn may_log_in(&self, settings: &Settings) -> bool {
+        self.login.is_some() && (settings.ledger.guard == Guard::Lua || self.is_idle())
+    }
+
+    pub(super) fn log_in<C: Caller, R: From<Symptom>>(
+        &mut self,
+        common: &mut Common<C, R>,
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        if common.settings.ledger.guard == Guard::Native {
+            self.drop_spent_ledger(&mut common.attempts, out, now);
+            self.drop_ledger(out, now);
+        }
+        out.extend(self.login.take().unwrap_or_default());
+        self.launch(Cargo::Login, 1, out, 0, now);
     }
 
     pub(super) fn send_asking(&mut self, out: &mut Vec<u8>, now: Instant) {
@@ -516,7 +543,10 @@ impl Connection {
                 self.answered = true;
                 self.watch(self.grace, now);
             }
-            Cargo::Question | Cargo::Chore => {}
+            Cargo::Login if !error().is_empty() => {
+                common.events.push_back(Event::LoginRefused(plain_text(error())))
+            }
+            Cargo::Question | Cargo::Login | Cargo::Chore => {}
         }
         Ok(())
     }
@@ -558,13 +588,13 @@ impl Connection {
             next = next.into_iter().chain((now < time).then_some(time)).min();
             time <= now
         };
-        let (usual, mut noticed) = (settings.timeout, false);
+        let (usual, mut noticed, mut given_up) = (settings.timeout, false, Vec::new());
         for flight in &self.flights {
             let (start, mut awaited) = (flight.sent.max(self.heard), false);
             for &ticket in flight.tickets() {
                 let Some(slot) = attempts.waiting(ticket) else { continue };
                 if silence::given_up(start, &slot.terms).is_some_and(&mut has_passed) {
-                    attempts.end(ticket, Err(Fate::NotRun(Symptom::Silence.into(), Price::Never)));
+                    given_up.push(ticket);
                     continue;
                 }
                 awaited = true;
@@ -584,6 +614,12 @@ impl Connection {
         let oldest = self.silent_since();
         let stalled = noticed && oldest.is_some_and(|it| has_passed(silence::after(it, usual)));
         self.next_check = next;
+        if self.stall.is_none() && (noticed || !given_up.is_empty()) {
+            self.stall = oldest.map(|since| self.describe_stall(since, attempts).into());
+        }
+        for ticket in given_up {
+            attempts.end(ticket, Err(Fate::NotRun(Symptom::Silence.into(), Price::Never)));
+        }
 
         if stalled && self.silence != Silence::Stalled {
             self.silence = Silence::Stalled;
@@ -602,6 +638,32 @@ impl Connection {
             true => Finding::Nothing,
             false => Finding::Over(End::Dead),
         }
+    }
+
+    fn describe_stall<C: Caller, R: From<Symptom>>(
+        &self,
+        since: Instant,
+        attempts: &mut Attempts<C, R>,
+    ) -> Stall {
+        let mut stall = Stall::new(since, self.partial.len() + self.unread);
+        let mut add = |it: &Slot<C, R>| {
+            stall.add(it.terms.command, it.payload.len(), it.terms.weight as usize)
+        };
+        for &ticket in self.flights.iter().flat_map(Flight::tickets) {
+            attempts.waiting(ticket).inspect(|slot| add(slot));
+        }
+        attempts.queued().for_each(add);
+        stall
+    }
+
+    /// The news of its stall, if it has spoken since.
+    #[inline]
+    pub(super) fn outlived_stall<R>(&mut self) -> Option<Event<R>> {
+        (self.stall.as_ref()?.since < self.heard).then(|| self.end_stall(Verdict::Busy))?
+    }
+
+    pub(super) fn end_stall<R>(&mut self, verdict: Verdict) -> Option<Event<R>> {
+        Some(Event::Stalled(self.stall.take()?, verdict))
     }
 
     /// Stops sending for good, and gives up its ledger. Reads and what never left us end here.

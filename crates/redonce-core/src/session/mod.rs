@@ -17,6 +17,7 @@ mod outgoing;
 mod pace;
 mod silence;
 mod slice;
+mod stall;
 mod transact;
 
 use std::{
@@ -33,9 +34,11 @@ use doubt::Doubt;
 pub use outgoing::Outgoing;
 use silence::{Finding, Silence};
 use slice::Slicer;
+pub use stall::{Stall, Verdict};
 
 use crate::{
     ledger::{self, BatchId, Guard, Ledger, Refusal},
+    resp,
     unanswered::{Fate, Price, Symptom},
 };
 
@@ -75,6 +78,10 @@ pub enum Event<R> {
     },
     /// It broke or stalled with requests in flight. However many, this is one failure.
     Lost(R),
+    /// A silence that outlasted a caller's timeout is over.
+    Stalled(Box<Stall>, Verdict),
+    /// The server refused a [new login](Session::handle_login), in these words. The old one stands.
+    LoginRefused(String),
     /// A new connection could not be made, or got no answer.
     Unreachable {
         /// Why not.
@@ -258,6 +265,7 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         let (suspected, all) = (connection.silence, all || connection.role != Role::Serving);
         let (intake, end) = connection.receive(input, all, &mut self.common, now);
         self.shaky &= !intake.served;
+        self.common.events.extend(connection.outlived_stall());
         if connection.role == Role::Retired {
             let unanswered: Vec<_> = connection.batches().map(|(batch, _)| batch).collect();
             self.doubts.iter_mut().filter(|it| it.id == id).for_each(|it| it.keep(&unanswered));
@@ -282,6 +290,14 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
         self.connections[at].wrote(total, now);
         if suspected != self.connections[at].silence {
             self.stop_asking(now);
+        }
+    }
+
+    /// Has a connection log in again with this `AUTH`, between its requests.
+    pub fn handle_login(&mut self, id: ConnectionId, auth: &[&[u8]]) {
+        if let Some(at) = self.index_of(id) {
+            let request = self.connections[at].login.insert(Vec::new());
+            resp::write_command(request, auth);
         }
     }
 
@@ -334,6 +350,9 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     pub fn can_transmit(&mut self, id: ConnectionId) -> bool {
         let Some(at) = self.index_of(id) else { return false };
         let connection = &self.connections[at];
+        if connection.login.is_some() && connection.takes_requests() {
+            return connection.may_log_in(&self.common.settings);
+        }
         !connection.questions.is_empty()
             || (self.is_last_act(at) && connection.keeper.has_ledger())
             || slice::is_ready(connection, &mut self.common)
@@ -375,7 +394,11 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
             if is_last_act {
                 connection.drop_ledger(out, now);
             }
+            if connection.may_log_in(&common.settings) {
+                connection.log_in(common, out, now);
+            }
             match common.settings.ledger.guard {
+                _ if connection.login.is_some() => {}
                 Guard::Lua => self.slicer.fill(connection, common, out, new_key, now),
                 Guard::Native => transact::fill(connection, common, outgoing, new_key, now),
             }
@@ -470,7 +493,11 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     fn replace_dead(&mut self, new: usize, now: Instant) {
         let mut new = self.connections.remove(new);
         debug_assert!(self.serving().is_some(), "asking ends with the serving connection");
-        self.serving().into_iter().for_each(|old| self.end(old, End::Dead, now));
+        if let Some(old) = self.serving() {
+            let verdict = if new.is_idle() { Verdict::Dead } else { Verdict::Paused };
+            self.common.events.extend(self.connections[old].end_stall(verdict));
+            self.end(old, End::Dead, now);
+        }
         if new.is_idle() {
             new.serve(&mut self.common);
         } else {
@@ -520,6 +547,8 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
 
     fn retire(&mut self, connection: &mut Connection, end: &End<R>, now: Instant) {
         let (Common { attempts, events, .. }, reason) = (&mut self.common, end.reason());
+        let verdict = if matches!(end, End::Dead) { Verdict::Unanswered } else { Verdict::Closed };
+        events.extend(connection.end_stall(verdict));
         let lost = matches!(end, End::Broken(_) | End::Dead) && connection.has_requests();
         if lost && connection.silence != Silence::Stalled {
             events.push_back(Event::Lost(reason.clone()));

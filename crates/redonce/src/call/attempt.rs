@@ -242,8 +242,14 @@ impl<'a> Call<'a> {
         };
         let empties =
             |it: &Command<'_>| matches!(it.spec().name, "flushall" | "flushdb" | "swapdb");
+        // Of a pipeline, a script is the likeliest to be slow.
+        let named = match request.commands {
+            [only] => Some(only),
+            all => all.iter().find(|it| it.runs_users_code()).or(all.first()),
+        };
         Terms {
             kind,
+            command: named.map_or("", |it| it.spec().name),
             asking: request.asking,
             routed: node.site.routed,
             flushes: kind == Kind::Bare && request.commands.iter().any(empties),

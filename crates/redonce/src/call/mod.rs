@@ -34,6 +34,7 @@ pub(crate) use tracked::Reading;
 use crate::{
     clock,
     error::{CallError, Cause, Reason},
+    observe::{self, Operation},
     pool::Pool,
 };
 
@@ -43,6 +44,8 @@ pub(crate) type Answer = Result<Bytes, Box<CallError>>;
 pub(crate) struct Call<'a> {
     pool: &'a Pool,
     options: &'a Options,
+    /// Its `db.operation.name`.
+    operation: &'static str,
     started: Instant,
     deadline: Instant,
     /// The time as last read, by us or by the link.
@@ -62,6 +65,7 @@ impl<'a> Call<'a> {
         Self {
             pool,
             options,
+            operation: "",
             started,
             deadline,
             latest: started,
@@ -74,6 +78,7 @@ impl<'a> Call<'a> {
 
     /// Runs one command.
     pub(crate) async fn command(&mut self, command: &Command<'_>) -> Answer {
+        self.operation = command.spec().name;
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
         let (commands, mut answer) = (std::slice::from_ref(command), [None]);
         // Most commands need no preparing, and their future is kept small: it is boxed for each call.
@@ -82,24 +87,25 @@ impl<'a> Call<'a> {
             self.run(&mut sequence).await.unwrap_or_else(|error| sequence.fail(&error));
         }
         if answer[0].is_none() {
-            self.in_span(command.spec().name, commands, &mut answer).await;
+            self.in_span(self.operation, commands, &mut answer).await;
         }
         let answer = answer[0].take().unwrap_or_else(|| Err(self.fail(Cause::Closed)));
-        self.returned(answer.as_ref().err().map(|error| &**error));
+        self.returned(answer.as_ref().err().map(|error| &**error), error_type([&answer]));
         answer
     }
 
     /// Runs commands in order, each on its own.
     pub(crate) async fn pipeline(mut self, commands: &[Command<'_>]) -> Vec<Answer> {
+        self.operation = "pipeline";
         let Some(_running) = self.pool.start_call() else {
             return vec![Err(self.closed()); commands.len()];
         };
         let mut answers = vec![None; commands.len()];
-        self.in_span("pipeline", commands, &mut answers).await;
+        self.in_span(self.operation, commands, &mut answers).await;
         while self.divisible && answers.len() > 1 && answers.pop_if(|it| it.is_none()).is_some() {}
         let answer = |it: Option<_>| it.unwrap_or_else(|| Err(self.fail(Cause::Closed)));
         let answers: Vec<_> = answers.into_iter().map(answer).collect();
-        self.returned(overall(commands, &answers).as_ref());
+        self.returned(overall(commands, &answers).as_ref(), error_type(&answers));
         answers
     }
 
@@ -114,14 +120,22 @@ impl<'a> Call<'a> {
         mut self,
         commands: &[Command<'_>],
     ) -> Result<Committed, Box<CallError>> {
+        self.operation = "multi";
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
-        let span = self.span("multi");
+        let span = self.span(self.operation);
         let run = async {
             let commands = self.prepare(commands).await?;
             self.atomic(&commands, true).await
         };
-        let result = run.instrument(span).await;
-        self.returned(result.as_ref().err().map(|error| &**error));
+        let result = run.instrument(span.clone()).await;
+        let failure = match &result {
+            Ok(Committed::Replies(replies) | Committed::Transcript(replies)) => {
+                replies.iter().find_map(|reply| observe::server_error(reply))
+            }
+            Err(error) => Some(error.last.cause.label()),
+        };
+        span.record("error.type", failure);
+        self.returned(result.as_ref().err().map(|error| &**error), failure);
         result
     }
 
@@ -132,7 +146,12 @@ impl<'a> Call<'a> {
         answers: &'f mut [Option<Answer>],
     ) -> BoxFuture<'f, ()> {
         let span = self.span(operation);
-        Box::pin(self.answer(commands, answers).instrument(span))
+        Box::pin(async move {
+            self.answer(commands, answers).instrument(span.clone()).await;
+            if !span.is_disabled() {
+                span.record("error.type", error_type(answers.iter().flatten()));
+            }
+        })
     }
 
     /// Gives each of `commands` its answer.
@@ -161,20 +180,23 @@ impl<'a> Call<'a> {
             "redis",
             db.system.name = "redis",
             db.operation.name = if operation.is_empty() { "other" } else { operation },
+            error.type = tracing::field::Empty,
             pool = &*self.pool.env.observer.pool,
         )
     }
 
-    fn returned(&self, error: Option<&CallError>) {
+    /// `error` is what redonce ended it with, and `kind` the type of that or of the server's error.
+    fn returned(&self, error: Option<&CallError>, kind: Option<&'static str>) {
         let observer = &self.pool.env.observer;
         let now = if error.is_some() { clock::now() } else { self.latest };
-        observer.returned(self.started, now, self.blocked);
+        let operation = Operation { name: self.operation, error: kind };
+        observer.returned(operation, self.started, now, self.blocked);
         error.inspect(|error| observer.failed(error));
     }
 
     fn closed(&self) -> Box<CallError> {
         let error = self.fail(Cause::Closed);
-        self.returned(Some(&error));
+        self.returned(Some(&error), Some(Cause::Closed.label()));
         error
     }
 
@@ -186,6 +208,15 @@ impl<'a> Call<'a> {
     fn fork(&self) -> Self {
         Self { divisible: false, attempts: 0, past: None, ..*self }
     }
+}
+
+/// The `error.type` of the first of `answers` that has one.
+#[inline]
+fn error_type<'a>(answers: impl IntoIterator<Item = &'a Answer>) -> Option<&'static str> {
+    answers.into_iter().find_map(|answer| match answer {
+        Ok(reply) => observe::server_error(reply),
+        Err(error) => Some(error.last.cause.label()),
+    })
 }
 
 /// What a pipeline's errors add up to. It is `NotExecuted` only if none of its writes ran.

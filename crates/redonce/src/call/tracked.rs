@@ -34,7 +34,8 @@ impl Call<'_> {
     ///
     /// Each gets one attempt on its node's lookout. Whatever stands in the way of that, such as a
     /// refusal, a redirect or a lost connection, it goes on as a usual read.
-    pub(crate) async fn tracked(self, reads: &[Command<'_>], period: Duration) -> Vec<Reading> {
+    pub(crate) async fn tracked(mut self, reads: &[Command<'_>], period: Duration) -> Vec<Reading> {
+        self.operation = "pipeline";
         let Some(_running) = self.pool.start_call() else {
             return vec![(Err(self.closed()), None); reads.len()];
         };
@@ -60,7 +61,7 @@ impl Call<'_> {
         let (mut call, mut answers) =
             (Self { latest: clock::now(), ..self }, vec![None; open.len()]);
         if !open.is_empty() {
-            call.in_span("pipeline", &open, &mut answers).await;
+            call.in_span(call.operation, &open, &mut answers).await;
         }
         let mut answers = answers.into_iter().flatten();
         let mut usual = || answers.next().unwrap_or_else(|| Err(call.fail(Cause::Closed)));
@@ -68,6 +69,7 @@ impl Call<'_> {
             readings.into_iter().map(|it| it.unwrap_or_else(|| (usual(), None))).collect();
         call.returned(
             readings.iter().find_map(|(answer, _)| answer.as_ref().err()).map(|it| &**it),
+            super::error_type(readings.iter().map(|(answer, _)| answer)),
         );
         readings
     }

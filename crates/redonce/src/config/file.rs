@@ -74,7 +74,7 @@ impl Reader {
 
     /// Takes in one value, and says whether to look inside it.
     fn entry(&mut self, path: &[&str], value: &DeValue<'_>) -> Result<bool, String> {
-        let ConfigBuilder { server, defaults, pools, caches } = &mut self.builder;
+        let ConfigBuilder { server, defaults, pools, caches, .. } = &mut self.builder;
         match path {
             ["version"] => match u32::parse(value) {
                 Ok(VERSION) => Ok(false),

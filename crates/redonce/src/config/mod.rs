@@ -6,10 +6,12 @@ mod error;
 mod file;
 pub(crate) mod pem;
 mod pool;
+mod provider;
 mod section;
 mod server;
 mod url;
 mod value;
+pub(crate) mod variables;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -17,6 +19,7 @@ pub(crate) use address::Address;
 pub use cache::{CacheOptions, CacheSettings};
 pub use error::ConfigError;
 pub use pool::{Fallback, PoolOptions, PoolSettings, ReadFrom, Writes};
+pub(crate) use provider::Provider;
 pub use server::BehindUrl;
 use server::ServerOptions;
 pub(crate) use server::ServerSettings;
@@ -50,6 +53,7 @@ pub(crate) const DEFAULT_POOL: &str = "default";
 pub struct Config {
     pub(crate) endpoint: Endpoint,
     pub(crate) server: ServerSettings,
+    pub(crate) provider: Option<Provider>,
     pub(crate) pools: BTreeMap<String, Arc<PoolSettings>>,
     caches: BTreeMap<String, CacheSettings>,
     default_cache: CacheSettings,
@@ -70,18 +74,23 @@ impl Config {
 
     /// Reads the text of a configuration file.
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        Self::from_toml_over(text, None)
+        Self::from_toml_over(text, None, &mut BTreeMap::new())
     }
 
-    /// Reads a file, with another default for `max_connections`.
+    /// Reads a file with `variables` over it, and another default for `max_connections`.
     pub(crate) fn from_toml_over(
         text: &str,
         max_connections: Option<u32>,
+        variables: &mut variables::Variables,
     ) -> Result<Self, ConfigError> {
         let (mut builder, lines) = file::read(text)?;
+        let sources = variables::apply(&mut builder, variables)?;
         builder.defaults.max_connections = builder.defaults.max_connections.or(max_connections);
         match builder.build() {
             Ok(config) => Ok(Self { lines, ..config }),
+            Err(error) if let Some(variable) = error.key().and_then(|key| sources.get(key)) => {
+                Err(ConfigError::new(variable, error.message))
+            }
             Err(error) => {
                 // A key that was inherited is blamed on the nearest table that stands in the file.
                 let key = error.key().unwrap_or_default();
@@ -168,6 +177,7 @@ impl fmt::Display for Config {
 #[must_use]
 pub struct ConfigBuilder {
     server: ServerOptions,
+    provider: Option<Provider>,
     defaults: PoolOptions,
     pools: BTreeMap<String, PoolOptions>,
     caches: BTreeMap<String, CacheOptions>,
@@ -191,7 +201,7 @@ impl ConfigBuilder {
     /// Checks the settings against each other.
     pub fn build(self) -> Result<Config, ConfigError> {
         let server = self.server.fill(&ServerOptions::default(), "")?;
-        let endpoint = server.endpoint()?;
+        let endpoint = server.endpoint(self.provider.is_some())?;
 
         let top = self.defaults.resolve(&PoolOptions::default(), "")?;
         let mut pools = BTreeMap::from([(DEFAULT_POOL.to_owned(), Arc::new(top))]);
@@ -213,6 +223,7 @@ impl ConfigBuilder {
         Ok(Config {
             endpoint,
             server,
+            provider: self.provider,
             pools,
             caches,
             default_cache,

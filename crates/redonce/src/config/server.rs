@@ -71,7 +71,7 @@ fn addresses(nodes: &[String]) -> Option<&'static str> {
 
 impl ServerSettings {
     /// The URL, with the credentials from other keys put in.
-    pub(super) fn endpoint(&self) -> Result<Endpoint, ConfigError> {
+    pub(super) fn endpoint(&self, provided: bool) -> Result<Endpoint, ConfigError> {
         let mut endpoint = url::parse(self.url.as_deref().unwrap_or("redis://127.0.0.1:6379/0"))
             .map_err(|problem| ConfigError::new("url", problem))?;
         let require = |holds: bool, key, remedy| check("", key, (!holds).then_some(remedy));
@@ -81,6 +81,7 @@ impl ServerSettings {
             ("password", self.password.is_some()),
             ("password_env", self.password_env.is_some()),
             ("password_file", self.password_file.is_some()),
+            ("credentials_provider", provided),
         ];
         let mut given = passwords.into_iter().filter_map(|(key, given)| given.then_some(key));
         let first = given.next();
@@ -134,7 +135,11 @@ impl ServerSettings {
         require(master || !sentinels, "sentinel.nodes", "name the primary in `sentinel.master`")?;
         if let Some(tls) = self.sentinel_tls {
             require(master, "sentinel.tls", "name the primary in `sentinel.master`")?;
-            require(!tls || cfg!(feature = "tls"), "sentinel.tls", url::NO_TLS_FEATURE)?;
+            require(
+                !tls || cfg!(feature = "tls-no-provider"),
+                "sentinel.tls",
+                url::NO_TLS_FEATURE,
+            )?;
         }
         if !self.seeds.is_empty() {
             require(!master, "cluster.nodes", "`[sentinel]` is set too: keep one of them")?;
@@ -143,7 +148,7 @@ impl ServerSettings {
         Ok(endpoint)
     }
 
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "tls-no-provider")]
     pub(crate) fn ca_pem(&self) -> Option<Pem<'_>> {
         Pem::of(("tls.ca", &self.ca), ("tls.ca_file", &self.ca_file))
     }
@@ -195,7 +200,7 @@ impl ConfigBuilder {
         "password" => password(String) password Secret;
         /// The environment variable that holds the password.
         "password_env" => password_env(String) password_env;
-        /// The file that holds the password.
+        /// The file that holds the password. It is read for each new connection.
         "password_file" => password_file(PathBuf) password_file;
         /// The name that `CLIENT LIST` shows for every connection.
         "client_name" => client_name(String) client_name;

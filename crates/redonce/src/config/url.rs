@@ -47,7 +47,7 @@ pub(super) fn parse(url: &str) -> Result<Endpoint, String> {
             return Err("remove the part from #: to trust a private CA, set `tls.ca_file`".into());
         }
     }
-    if tls && !cfg!(feature = "tls") {
+    if tls && !cfg!(feature = "tls-no-provider") {
         return Err(NO_TLS_FEATURE.into());
     }
 

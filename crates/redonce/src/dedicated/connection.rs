@@ -20,6 +20,7 @@ use crate::{
     config::Writes,
     error::{CallError, Cause, Outcome, Reason},
     node::{Borrowed, Exchange},
+    observe::{self, Operation},
     own_keys::{self, OwnKeys},
 };
 
@@ -141,7 +142,21 @@ impl Reservation {
             Some(body) => Box::pin(call.commit(&mut self.borrowed, body, guardable)).await,
             None => self.borrowed.exchange(&exchange).await,
         };
-        pool.env.observer.returned(started, clock::now(), !blocks.is_zero());
+        let name = match commands {
+            [only] => only.spec().name,
+            _ if body.is_some() => "multi",
+            _ => "pipeline",
+        };
+        let error = match &result {
+            Ok(replies) => replies.iter().find_map(|reply| observe::server_error(reply)),
+            Err(fate) => Some(reason(fate.clone()).cause.label()),
+        };
+        pool.env.observer.returned(
+            Operation { name, error },
+            started,
+            clock::now(),
+            !blocks.is_zero(),
+        );
         match result {
             Ok(mut replies) => {
                 // An `EXEC` with no `MULTI` fails, and leaves the keys watched.

@@ -89,6 +89,13 @@ impl<T> Line<T> {
                 let reason = Reason::new(Cause::ConnectionLost, "its server was replaced");
                 return Poll::Ready(Err(reason));
             };
+            // In RESP2 the server takes no `AUTH` from a subscriber.
+            if self.client.pool.env.connector.resp3
+                && let Some(login) = conn.renewal(cx)
+            {
+                self.ask(&login.auth(), None);
+                continue;
+            }
             if let Poll::Ready(frame) = conn.poll_exchange(cx) {
                 self.quiet_since = None;
                 return Poll::Ready(

@@ -111,7 +111,7 @@ impl Future for Driver {
         let dialled = this.dialler.poll(cx);
         // What is left in a buffer, or a new socket, has registered no waker.
         let mut again = dialled.is_ready() || this.sockets.iter().any(|one| one.intake.more);
-        if served | this.advance(dialled, due, now) {
+        if served | this.advance(cx, dialled, due, now) {
             this.link.host.served();
         }
         for socket in &mut this.sockets {
@@ -125,7 +125,13 @@ impl Future for Driver {
 impl Driver {
     /// Tells the session what has happened, and takes what it sends. Says whether any attempt was
     /// answered.
-    fn advance(&mut self, dialled: Poll<Result<Conn, Reason>>, due: bool, now: Instant) -> bool {
+    fn advance(
+        &mut self,
+        cx: &mut Context<'_>,
+        dialled: Poll<Result<Conn, Reason>>,
+        due: bool,
+        now: Instant,
+    ) -> bool {
         let Self { link, sockets, dialler, events, .. } = self;
         let State { session, superseded, turn, .. } = &mut *link.state.lock();
         *turn = now;
@@ -155,6 +161,9 @@ impl Driver {
         }
         take_events(session, sockets, dialler, events);
         for socket in sockets.iter_mut().filter(|socket| socket.conn.is_flushed()) {
+            if let Some(login) = socket.conn.renewal(cx) {
+                session.handle_login(socket.id, &login.auth());
+            }
             if session.is_wary(socket.id, now) && !socket.conn.is_quiet() {
                 socket.error = Some(io::ErrorKind::ConnectionReset.into());
             } else {

@@ -146,8 +146,9 @@ impl Link {
         let settings = &self.host.env().settings;
         let timeout = settings.command_timeout;
         let deadline = clock::now() + settings.connect_timeout + 2 * timeout;
-        let (routed, flushes, weight, retries) = (true, false, 1, 1);
-        let terms = Terms { kind, asking, routed, flushes, weight, retries, timeout, deadline };
+        let (command, routed, flushes, weight, retries) = ("(redonce's own)", true, false, 1, 1);
+        let terms =
+            Terms { kind, command, asking, routed, flushes, weight, retries, timeout, deadline };
         let encode = |payload: &mut Payload| {
             payload.bytes.extend_from_slice(request);
             payload.replies = 1;

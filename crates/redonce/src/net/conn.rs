@@ -16,6 +16,8 @@ use redonce_core::{
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
+use super::credentials::{Credential, Renewals};
+
 const READ_SIZE: usize = 32 * 1024;
 /// A buffer that one large value grew past this is let go afterwards.
 const KEPT_CAPACITY: usize = 1 << 20;
@@ -53,6 +55,7 @@ pub(crate) struct Conn {
     written: u64,
     read: u64,
     unflushed: bool,
+    renewals: Option<Renewals>,
     /// Whether the server said that it is part of a cluster.
     pub(crate) clustered: bool,
     /// Whether it said that it is a primary.
@@ -79,12 +82,27 @@ impl Conn {
             written: 0,
             read: 0,
             unflushed: false,
+            renewals: None,
             clustered: false,
             primary: false,
             replica: false,
             tested: false,
             hello_unanswered: false,
         }
+    }
+
+    pub(super) fn renewed_by(self, renewals: Option<Renewals>) -> Self {
+        Self { renewals, ..self }
+    }
+
+    /// What to log in with again, if a provider has replaced the last. Otherwise the task is woken
+    /// when it does.
+    pub(crate) fn renewal(&mut self, cx: &mut Context<'_>) -> Option<Credential> {
+        let mut newest = None;
+        while let Poll::Ready(next @ Some(_)) = self.renewals.as_mut()?.as_mut().poll_next(cx) {
+            newest = next;
+        }
+        newest
     }
 
     /// How many bytes may have left us. What lies beyond can't have reached the server.

@@ -11,17 +11,18 @@ use redonce_core::{ledger::plain_text, resp};
 use socket2::TcpKeepalive;
 use tokio::net::lookup_host;
 
-#[cfg(feature = "tls")]
+#[cfg(feature = "tls-no-provider")]
 use super::tls::Tls;
 use super::{
-    Conn,
+    Conn, Password,
     conn::Stream,
+    credentials::Credential,
     hello::{self, Hello, Suspects},
     race,
 };
 use crate::{
     clock,
-    config::{Address, Config, ConfigError, Secret, ServerSettings},
+    config::{Address, Config, ConfigError, ServerSettings},
     error::{Cause, Reason},
 };
 
@@ -32,7 +33,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_sec
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(crate) username: Option<String>,
-    pub(crate) password: Option<Secret>,
+    pub(crate) password: Password,
     pub(crate) db: i64,
     pub(crate) resp3: bool,
     /// Whether to use a cluster's node as if it stood alone.
@@ -43,9 +44,9 @@ pub(crate) struct Connector {
     /// Gives the warning that the server does not take the name.
     unnamed: Arc<Once>,
     suspects: Arc<Suspects>,
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "tls-no-provider")]
     tls: Option<Tls>,
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "tls-no-provider")]
     sentinel_tls: Option<Tls>,
 }
 
@@ -55,11 +56,11 @@ impl Connector {
         for warning in config.warnings() {
             tracing::warn!("{warning}");
         }
-        #[cfg(feature = "tls")]
+        #[cfg(feature = "tls-no-provider")]
         let tls = server.uses_tls(endpoint).then(|| Tls::new(server)).transpose()?;
         Ok(Self {
             username: endpoint.username.clone(),
-            password: server.outside_password()?.or(endpoint.password.clone()),
+            password: Password::of(config)?,
             db: endpoint.db,
             resp3: endpoint.resp3,
             standalone: false,
@@ -67,23 +68,21 @@ impl Connector {
             client_name: server.client_name.clone(),
             unnamed: Arc::new(Once::new()),
             suspects: Arc::default(),
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "tls-no-provider")]
             sentinel_tls: tls.clone().filter(|_| server.sentinel_tls.unwrap_or(endpoint.tls)),
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "tls-no-provider")]
             tls: tls.filter(|_| endpoint.tls),
         })
     }
 
     /// Sentinels have credentials and TLS of their own, and no databases.
     pub(crate) fn for_sentinels(&self, settings: &ServerSettings) -> Self {
-        let (username, password) =
-            (settings.sentinel_username.clone(), settings.sentinel_password.clone());
         Self {
-            username,
-            password,
+            username: settings.sentinel_username.clone(),
+            password: Password::Fixed(settings.sentinel_password.clone()),
             db: 0,
             resp3: false,
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "tls-no-provider")]
             tls: self.sentinel_tls.clone(),
             ..self.clone()
         }
@@ -91,6 +90,27 @@ impl Connector {
 
     /// The caller bounds the time.
     pub(crate) async fn connect(&self, address: &Address) -> Result<Conn, Reason> {
+        let mut refused = None;
+        loop {
+            let (login, renewals) = self.password.fetch(self.username.as_deref()).await?;
+            // A password may be replaced and revoked between its reading and its use.
+            if let Some((_, reason)) = refused.take().filter(|(tried, _)| *tried == login) {
+                return Err(reason);
+            }
+            match self.connect_as(login.as_ref(), address).await {
+                Err(reason) if reason.cause == Cause::Authentication => {
+                    refused = Some((login, reason))
+                }
+                result => return result.map(|conn| conn.renewed_by(renewals)),
+            }
+        }
+    }
+
+    async fn connect_as(
+        &self,
+        login: Option<&Credential>,
+        address: &Address,
+    ) -> Result<Conn, Reason> {
         let mut hello = self.suspects.approach(address, clock::now());
         if self.resp3 && hello == Hello::Skip {
             // Learnt by another login. RESP3 can't do without HELLO.
@@ -102,7 +122,7 @@ impl Connector {
             let stream = self.open(address).await;
             let mut conn =
                 Conn::new(stream.map_err(|error| Reason::new(Cause::ConnectFailed, error))?);
-            hello = match (self.handshake(&mut conn, hello).await, hello) {
+            hello = match (self.handshake(&mut conn, login, hello).await, hello) {
                 (Ok(()), _) => {
                     if !conn.hello_unanswered {
                         self.suspects.note(address, Hello::Send, clock::now());
@@ -133,15 +153,14 @@ impl Connector {
         }
     }
 
-    async fn handshake(&self, conn: &mut Conn, hello: Hello) -> Result<(), Unready> {
+    async fn handshake(
+        &self,
+        conn: &mut Conn,
+        login: Option<&Credential>,
+        hello: Hello,
+    ) -> Result<(), Unready> {
         let db = self.db.to_string();
-        let mut steps = Vec::new();
-        if let Some(password) = &self.password {
-            steps.push((
-                "AUTH",
-                self.username.as_deref().into_iter().chain([&**password]).collect(),
-            ));
-        }
+        let mut steps = Vec::from_iter(login.map(|login| ("AUTH", login.args())));
         // Always PING or HELLO: a listener that accepts and stays silent is not a connection.
         if hello != Hello::Send {
             steps.push(("PING", vec![]));
@@ -194,7 +213,7 @@ impl Connector {
         let stream = race::connect(lookup_host((&**host, *port)).await?).await?;
         stream.set_nodelay(true)?;
         stream.socket().set_tcp_keepalive(&KEEPALIVE)?;
-        #[cfg(feature = "tls")]
+        #[cfg(feature = "tls-no-provider")]
         if let Some(tls) = &self.tls {
             return tls.wrap(host, stream).await;
         }

@@ -1,11 +1,15 @@
 //! Sockets: dialling, the handshake, and framed reading and writing.
 
 mod conn;
+mod credentials;
 mod dial;
 mod hello;
 mod race;
-#[cfg(feature = "tls")]
+mod reread;
+#[cfg(feature = "tls-no-provider")]
 mod tls;
 
 pub(crate) use conn::Conn;
+pub(crate) use credentials::Password;
 pub(crate) use dial::Connector;
+pub use reread::Reread;

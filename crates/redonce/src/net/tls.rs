@@ -9,56 +9,35 @@ use tokio_rustls::{
     client::TlsStream,
     rustls::{
         self, CertificateError, ClientConfig, RootCertStore,
-        crypto::{CryptoProvider, aws_lc_rs},
+        crypto::CryptoProvider,
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     },
 };
 
-use super::conn::Stream;
+use super::{Reread, conn::Stream};
 use crate::config::{ConfigError, ServerSettings, pem::Pem};
 
 #[derive(Clone)]
 pub(super) struct Tls {
-    connector: TlsConnector,
+    connector: Reread<TlsConnector>,
     server_name: Option<ServerName<'static>>,
 }
 
 impl Tls {
     pub(super) fn new(settings: &ServerSettings) -> Result<Self, ConfigError> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match settings.ca_pem() {
-            Some(ca) => certificates(&ca)?,
+        let system = match settings.ca_pem() {
+            Some(_) => Vec::new(),
             None => rustls_native_certs::load_native_certs().certs,
-        });
-        if roots.is_empty() {
-            let remedy = "found no root certificate to trust: point this at your CA's PEM file";
-            return Err(ConfigError::new(
-                settings.ca_pem().map_or("tls.ca_file", |it| it.key),
-                remedy,
-            ));
-        }
-
-        let provider = CryptoProvider::get_default().cloned();
-        let provider = provider.unwrap_or_else(|| aws_lc_rs::default_provider().into());
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|error| ConfigError::new("url", error.to_string()))?
-            .with_root_certificates(roots);
-        let config = match (settings.cert_pem(), settings.key_pem()) {
-            (Some(chain), Some(key)) => {
-                let der = PrivateKeyDer::from_pem_slice(&key.read()?)
-                    // Not the parser's error, which can quote a line of the key.
-                    .map_err(|_| key.unusable("no private key can be read from it"))?;
-                builder.with_client_auth_cert(certificates(&chain)?, der).map_err(|error| {
-                    remedy(&error).map_or_else(|| key.unusable(&error), |it| chain.unusable(it))
-                })?
-            }
-            _ => builder.with_no_client_auth(),
         };
-
+        let (first, own) = (connector(settings, &system)?, settings.clone());
+        let files = [&settings.ca_file, &settings.cert_file, &settings.key_file];
+        let files = files.into_iter().flatten().cloned();
         let server_name = settings.server_name.clone().map(ServerName::try_from).transpose();
         let invalid = |_| ConfigError::new("tls.server_name", "write a DNS name or an IP address");
-        Ok(Self { connector: Arc::new(config).into(), server_name: server_name.map_err(invalid)? })
+        Ok(Self {
+            connector: Reread::new(first, files, move || connector(&own, &system)),
+            server_name: server_name.map_err(invalid)?,
+        })
     }
 
     pub(super) async fn wrap(&self, host: &str, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
@@ -73,8 +52,49 @@ impl Tls {
             Some(remedy) => io::Error::new(error.kind(), format!("{error}; {remedy}")),
             None => error,
         };
-        Ok(Box::new(self.connector.connect(name, stream).await.map_err(explain)?))
+        Ok(Box::new(self.connector.get().await.connect(name, stream).await.map_err(explain)?))
     }
+}
+
+/// It trusts the `system`'s roots unless the settings name others.
+fn connector(
+    settings: &ServerSettings,
+    system: &[CertificateDer<'static>],
+) -> Result<TlsConnector, ConfigError> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match settings.ca_pem() {
+        Some(ca) => ca.certificates()?,
+        None => system.into(),
+    });
+    if roots.is_empty() {
+        let remedy = "found no root certificate to trust: point this at your CA's PEM file";
+        return Err(ConfigError::new(settings.ca_pem().map_or("tls.ca_file", |it| it.key), remedy));
+    }
+
+    let builder = ClientConfig::builder_with_provider(provider()?)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| ConfigError::new("url", error.to_string()))?
+        .with_root_certificates(roots);
+    let config = match (settings.cert_pem(), settings.key_pem()) {
+        (Some(chain), Some(key)) => {
+            let der = key.private_key()?;
+            builder.with_client_auth_cert(chain.certificates()?, der).map_err(|error| {
+                remedy(&error).map_or_else(|| key.unusable(&error), |it| chain.unusable(it))
+            })?
+        }
+        _ => builder.with_no_client_auth(),
+    };
+    Ok(Arc::new(config).into())
+}
+
+/// The process's default cryptography, or else the one that the `tls` feature brings.
+fn provider() -> Result<Arc<CryptoProvider>, ConfigError> {
+    let provider = CryptoProvider::get_default().cloned();
+    #[cfg(feature = "tls")]
+    let provider = provider.or_else(|| Some(rustls::crypto::aws_lc_rs::default_provider().into()));
+    let remedy = "TLS needs a rustls provider: call `CryptoProvider::install_default` before the \
+        client is made, or turn on redonce's `tls` feature";
+    provider.ok_or_else(|| ConfigError::new("url", remedy))
 }
 
 impl Stream for TlsStream<TcpStream> {
@@ -115,7 +135,17 @@ fn remedy(error: &rustls::Error) -> Option<&'static str> {
     })
 }
 
-fn certificates(pem: &Pem<'_>) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    let all: Result<_, _> = CertificateDer::pem_slice_iter(&pem.read()?).collect();
-    all.map_err(|error| pem.unusable(error))
+impl Pem<'_> {
+    /// The certificates in it.
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+        let all: Result<_, _> = CertificateDer::pem_slice_iter(&self.read()?).collect();
+        all.map_err(|error| self.unusable(error))
+    }
+
+    /// The first private key in it.
+    pub fn private_key(&self) -> Result<PrivateKeyDer<'static>, ConfigError> {
+        // Not the parser's error, which can quote a line of the key.
+        PrivateKeyDer::from_pem_slice(&self.read()?)
+            .map_err(|_| self.unusable("no private key can be read from it"))
+    }
 }

@@ -9,7 +9,9 @@ use std::{
 
 use bytes::Bytes;
 use redonce_core::{
+    command::Command,
     resp,
+    session::{Stall, Verdict},
     unanswered::{Fate, Price},
 };
 use tokio_util::sync::CancellationToken;
@@ -60,6 +62,8 @@ pub(crate) struct Exchange<'a> {
 enum Stop {
     Broken(io::Error),
     Silent,
+    /// It was silent, and a new connection was answered.
+    Dead,
     Deadline,
     Closed,
     /// The server hung up after our last word, with the blocking command unanswered.
@@ -122,7 +126,7 @@ impl Borrowed {
             return Err(Fate::NotRun(reason, Price::Backoff));
         };
         let (site, before) = (self.site().clone(), conn.written());
-        let mut replies = Vec::with_capacity(it.replies);
+        let (mut replies, mut stall) = (Vec::with_capacity(it.replies), None);
         conn.out.bytes.extend_from_slice(it.request);
 
         let mut generation = site.generation.subscribe();
@@ -134,13 +138,23 @@ impl Borrowed {
         let waited = async {
             tokio::select! {
                 biased;
-                result = wait(&site, &mut conn, it, &mut replies) => return result.map(|()| true),
+                result = wait(&site, &mut conn, it, &mut replies, &mut stall) => return result.map(|()| true),
                 () = interrupted, if !it.blocks.is_zero() => {}
             }
             release(&mut conn, it, &mut replies).await.map(|()| false)
         };
         let result = site.env.stop.run_until_cancelled(clock::until(it.deadline, waited)).await;
-        let stop = match result.map_or(Err(Stop::Closed), |it| it.unwrap_or(Err(Stop::Deadline))) {
+        let result = result.map_or(Err(Stop::Closed), |it| it.unwrap_or(Err(Stop::Deadline)));
+        if let Some(stall) = stall {
+            let verdict = match result {
+                Ok(_) => Verdict::Busy,
+                Err(Stop::Dead) => Verdict::Dead,
+                Err(Stop::Silent | Stop::Deadline) => Verdict::Unanswered,
+                Err(_) => Verdict::Closed,
+            };
+            site.env.observer.stalled(&site.name(), &stall, verdict);
+        }
+        let stop = match result {
             Ok(reusable) => {
                 let mut errors = replies.iter().filter_map(|reply| resp::error_text(reply));
                 let is_believed = |error| !it.scripted || resp::is_about_a_replica(error);
@@ -163,7 +177,7 @@ impl Borrowed {
             Stop::Released => return Err(Fate::Displaced),
             Stop::Closed => Cause::Closed.into(),
             Stop::Broken(error) => Reason::new(Cause::ConnectionLost, error),
-            Stop::Silent => Cause::CommandTimeout.into(),
+            Stop::Silent | Stop::Dead => Cause::CommandTimeout.into(),
             Stop::Deadline => Reason::from(Cause::Deadline),
         };
         (reason.cause != Cause::Closed).then(|| site.place.suspect());
@@ -188,6 +202,7 @@ async fn wait(
     conn: &mut Conn,
     it: &Exchange<'_>,
     replies: &mut Vec<Bytes>,
+    stall: &mut Option<Stall>,
 ) -> Result<(), Stop> {
     // Each turn waits out one timeout. The first also allows for the block time.
     let (mut allowed, mut silences) = (it.blocks.saturating_add(it.timeout), 0);
@@ -211,11 +226,22 @@ async fn wait(
         if silences == 1 {
             site.env.observer.timed_out(Cause::CommandTimeout);
             site.breaker.failure();
+            stall.get_or_insert_with(|| describe_stall(it, replies.len(), conn));
         }
         if silences > 0 && (dead || (!it.writes && silences > it.retries)) {
-            return Err(Stop::Silent);
+            return Err(if dead { Stop::Dead } else { Stop::Silent });
         }
     }
+}
+
+/// What is left of an exchange after its `answered` commands, one timeout into a silence.
+fn describe_stall(it: &Exchange<'_>, answered: usize, conn: &Conn) -> Stall {
+    let now = clock::now();
+    let mut stall = Stall::new(now.checked_sub(it.timeout).unwrap_or(now), conn.input.len());
+    for request in resp::Frames(Bytes::copy_from_slice(it.request)).skip(answered) {
+        stall.add(Command::new(resp::words(&request)).spec().name, request.len(), 1);
+    }
+    stall
 }
 
 /// Ends a blocking command by closing only our side, so that a reply on its way still arrives.

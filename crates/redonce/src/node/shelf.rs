@@ -2,6 +2,7 @@
 
 use std::{
     sync::{Arc, Weak},
+    task::{Context, Waker},
     time::Instant,
 };
 
@@ -105,8 +106,10 @@ impl Shelf {
 
     fn take(&self, mut pick: impl FnMut(&mut Vec<Idle>) -> Option<Idle>) -> Option<Idle> {
         loop {
-            let idle = pick(self.idle.lock().as_mut()?)?;
-            if idle.generation == *self.site.generation.borrow() && idle.conn.is_quiet() {
+            let mut idle = pick(self.idle.lock().as_mut()?)?;
+            let is_current = idle.generation == *self.site.generation.borrow()
+                && idle.conn.renewal(&mut Context::from_waker(Waker::noop())).is_none();
+            if is_current && idle.conn.is_quiet() {
                 return Some(idle);
             }
         }

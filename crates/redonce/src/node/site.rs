@@ -273,6 +273,10 @@ impl Host for Site {
             Event::Unreachable { reason, failed_attempts } => {
                 self.unreachable(&reason, failed_attempts)
             }
+            Event::Stalled(stall, verdict) => {
+                self.env.observer.stalled(&self.name(), &stall, verdict)
+            }
+            Event::LoginRefused(error) => self.env.observer.login_refused(&self.name(), &error),
             Event::Demoted => self.demoted(),
             Event::NoLedger(refusal) => self.suspend(Means::Lua, &refusal),
             Event::Recovered(replies) => {

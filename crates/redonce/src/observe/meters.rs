@@ -1,6 +1,6 @@
 //! Numbers that go to the `metrics` recorder, and that we can read back without one.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use metrics::{Counter, Gauge, Label};
 
@@ -62,5 +62,28 @@ impl Drop for Held {
         let (count, gauge) = &*self.0.0;
         count.fetch_sub(1, Relaxed);
         gauge.decrement(1);
+    }
+}
+
+/// A gauge that others may set too, and that is 0 once its setter is gone. Otherwise a breaker
+/// that was dropped while open would show as open for good.
+pub(super) struct Shared(Gauge, AtomicU32);
+
+impl Shared {
+    pub(super) fn new(gauge: Gauge) -> Self {
+        Self(gauge, 0.into())
+    }
+
+    pub(super) fn set(&self, value: u32) {
+        self.1.store(value, Relaxed);
+        self.0.set(value);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if *self.1.get_mut() != 0 {
+            self.0.set(0);
+        }
     }
 }

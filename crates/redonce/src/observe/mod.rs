@@ -2,7 +2,9 @@
 
 mod event;
 mod latency;
+mod log;
 mod meters;
+mod operations;
 
 use std::{
     sync::Arc,
@@ -11,24 +13,23 @@ use std::{
 
 pub use event::{Event, EventKind, Events};
 use latency::Latency;
+use log::Throttle;
 pub(crate) use meters::{Count, Held, Level};
 use metrics::{Gauge, Histogram, Label, Unit};
+use operations::Operations;
+pub(crate) use operations::{Operation, server_error};
 use parking_lot::Mutex;
 use redonce_core::{
     breaker::BreakerState,
-    budget::Budget,
     ledger::{PERMISSIONS, Refusal},
     plan::Fallback,
 };
 use tokio::sync::broadcast;
 
 use crate::{
-    clock,
     config::PoolSettings,
     error::{CallError, Cause, Reason},
 };
-
-const LOG_LINES_PER_SECOND: u32 = 5;
 
 /// Each reason for a write to go bare, with its label and its words. The first two are logged where
 /// they are found, with the server's own words, and the others with their first write.
@@ -120,10 +121,9 @@ pub(crate) struct Observer {
     pub(crate) pool: Arc<str>,
     labels: Vec<Label>,
     events: broadcast::Sender<Event>,
-    latency: Mutex<Latency>,
-    /// With the lines that it has held back since the last one.
-    log_budget: Mutex<(Budget, u64)>,
-    duration: Histogram,
+    latency: Mutex<(Latency, Operations)>,
+    retry_lines: Throttle,
+    stall_lines: Throttle,
     pub(crate) create_time: Histogram,
     pub(crate) wait_time: Histogram,
     pub(crate) use_time: Histogram,
@@ -189,9 +189,12 @@ impl Observer {
         Self {
             pool: pool.into(),
             events,
-            latency: Mutex::new(Latency::new(settings.alert_latency, settings.alert_after)),
-            log_budget: Mutex::new((Budget::new(0.0, LOG_LINES_PER_SECOND), 0)),
-            duration: seconds("db.client.operation.duration", "The time of a whole call"),
+            latency: Mutex::new((
+                Latency::new(settings.alert_latency, settings.alert_after),
+                Operations::new(labels.clone()),
+            )),
+            retry_lines: Throttle::new(),
+            stall_lines: Throttle::new(),
             create_time: seconds("db.client.connection.create_time", "The time to connect"),
             wait_time: seconds("db.client.connection.wait_time", "The time of a wait for the pool"),
             use_time: seconds(
@@ -244,7 +247,7 @@ impl Observer {
     }
 
     pub(crate) fn stats(&self, in_flight: u64) -> Stats {
-        let (calls, mean, p50, p99) = self.latency.lock().summary();
+        let (calls, mean, p50, p99) = self.latency.lock().0.summary();
         let [connect_timeouts, command_timeouts, pool_timeouts, deadlines] =
             self.timeouts.each_ref().map(Count::get);
         Stats {
@@ -273,13 +276,16 @@ impl Observer {
     }
 
     /// Notes a call that returned. Waiting for work is no latency, so one that blocked is only counted.
-    pub(crate) fn returned(&self, started: Instant, now: Instant, blocked: bool) {
+    pub(crate) fn returned(&self, it: Operation, started: Instant, now: Instant, blocked: bool) {
         if blocked {
-            return self.latency.lock().count_blocked();
+            return self.latency.lock().0.count_blocked();
         }
         let took = now.saturating_duration_since(started);
-        self.duration.record(took);
-        let change = self.latency.lock().record(took, now);
+        let change = {
+            let (latency, operations) = &mut *self.latency.lock();
+            operations.record(it, took);
+            latency.record(took, now)
+        };
         change.inspect(|&high| self.latency_changed(high));
     }
 
@@ -309,35 +315,6 @@ impl Observer {
         }
         if cause == Cause::PoolTimeout {
             self.connection_timeouts.add(1);
-        }
-    }
-
-    /// Logs causes only: a server's error text can quote a key.
-    pub(crate) fn retrying(
-        &self,
-        node: &str,
-        attempt: u32,
-        first: Cause,
-        last: Cause,
-        delay: Duration,
-    ) {
-        self.retries.add(1);
-        let (budget, held_back) = &mut *self.log_budget.lock();
-        if budget.withdraw(clock::now()) {
-            let (pool, suppressed) = (&*self.pool, std::mem::take(held_back));
-            let (first_failure, cause) = (first.text(), last.text());
-            tracing::warn!(
-                pool,
-                node,
-                attempt,
-                first_failure,
-                cause,
-                ?delay,
-                suppressed,
-                "retrying"
-            );
-        } else {
-            *held_back += 1;
         }
     }
 
@@ -405,6 +382,7 @@ impl Observer {
     pub(crate) fn watch_breaker(self: &Arc<Self>, node: String) -> impl Fn(BreakerState) + use<> {
         let labels = [&self.labels[..], &[Label::new("server.address", node.clone())]].concat();
         let gauge = meters::gauge("redonce.breaker.state", "0 closed, 1 half-open, 2 open", labels);
+        let gauge = meters::Shared::new(gauge);
         let this = self.clone();
         move |state| {
             gauge.set(match state {

@@ -172,6 +172,18 @@ impl ClientState {
         }
     }
 
+    /// Takes a listener's new terms. They don't undo a login that was accepted.
+    pub(super) fn set_terms(&mut self, first: Login, password: Option<Password>) {
+        if matches!(self.standing, Standing::Unjudged) && self.login == self.first {
+            self.login = first.clone();
+        }
+        (self.first, self.password) = (first, password);
+    }
+
+    pub(super) fn name(&self) -> &[u8] {
+        &self.name
+    }
+
     pub(super) fn login(&self) -> &Login {
         &self.login
     }

@@ -208,6 +208,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Whether it holds a lease that dropping it would give up.
+    pub fn is_loading(&self) -> bool {
+        self.loads.lock().back().is_some_and(|(until, _)| clock::now() < *until)
+    }
+
     /// Whether `key` is under one of the prefixes.
     pub fn covers(&self, key: &[u8]) -> bool {
         self.section(key).is_some()

@@ -1,6 +1,7 @@
 package io.redonce.demo;
 
 import io.redonce.shop.Stock;
+import io.redonce.spring.UnknownOutcomeException;
 import java.util.Collections;
 import java.util.List;
 import java.util.concurrent.ExecutionException;
@@ -38,10 +39,10 @@ record FlashSale(int confirmed, int unknown, int repeats) {
           throw mayPass;
         }
         Thread.sleep(100);
+      } catch (UnknownOutcomeException rare) {
+        System.err.println(order + ": " + rare.getMessage());
+        return false;
       } catch (DataAccessException unknown) {
-        if (unknown.getClass().getName().startsWith("io.redonce")) {
-          System.err.println(order + ": " + unknown.getMessage());
-        }
         return false;
       }
     }

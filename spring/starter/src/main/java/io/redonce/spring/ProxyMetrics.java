@@ -23,9 +23,13 @@ import org.apache.commons.logging.LogFactory;
 /** Copies the proxies' metrics into Micrometer, from their text for Prometheus. */
 final class ProxyMetrics implements MeterBinder, AutoCloseable {
   private static final Log log = LogFactory.getLog(ProxyMetrics.class);
+  private static final String RESTARTS = "redonce_proxy_restarts";
   private static final Pattern TYPE = Pattern.compile("# TYPE (\\w+) (\\w+)");
   private static final Pattern SAMPLE = Pattern.compile("(\\w+)(?:\\{(.*)})? (\\S+)");
   private static final Pattern LABEL = Pattern.compile("(\\w+)=\"((?:[^\"\\\\]|\\\\.)*+)\"");
+
+  /** Some registries want the same tags on each series of a name. */
+  private static final Tags OPERATION = Tags.of("db.operation.name", "other", "error.type", "none");
 
   private final Routes routes;
   private final ScheduledExecutorService timer = Daemons.scheduler("redonce-metrics-", 1);
@@ -70,16 +74,28 @@ final class ProxyMetrics implements MeterBinder, AutoCloseable {
     Tags own = Tags.of("factory", route.name());
     try {
       long now = route.child().map(ChildProxy::restarts).orElse(0L);
-      update("counter", new Series("redonce_proxy_restarts", own), now, false);
+      update("counter", new Series(RESTARTS, own), now);
       String text = (String) Words.asText(route.factory().cacheLines().call("REDONCE.METRICS"));
       Long before = restarts.put(route.name(), now);
-      take(text, own, before != null && before != now);
+      if (before != null && before != now) {
+        restart(own);
+      }
+      take(text, own);
     } catch (RuntimeException failure) {
       log.debug("The proxy's metrics could not be read", failure);
     }
   }
 
-  private void take(String text, Tags own, boolean restarted) {
+  private void restart(Tags own) {
+    values.forEach(
+        (series, value) -> {
+          if (!series.name().equals(RESTARTS) && series.tags().and(own).equals(series.tags())) {
+            value.restart();
+          }
+        });
+  }
+
+  private void take(String text, Tags own) {
     String kind = "";
     for (String line : text.split("\n")) {
       Matcher type = TYPE.matcher(line);
@@ -87,19 +103,19 @@ final class ProxyMetrics implements MeterBinder, AutoCloseable {
       if (type.matches()) {
         kind = type.group(2);
       } else if (sample.matches() && !sample.group(1).endsWith("_bucket")) {
-        Tags tags = own;
+        Tags tags = line.startsWith("db_client_operation_") ? own.and(OPERATION) : own;
         for (Matcher label = LABEL.matcher("" + sample.group(2)); label.find(); ) {
           tags = tags.and(label.group(1).replace('_', '.'), label.group(2).translateEscapes());
         }
         double number = Double.parseDouble(sample.group(3));
-        update(kind, new Series(sample.group(1), tags), number, restarted);
+        update(kind, new Series(sample.group(1), tags), number);
       }
     }
   }
 
-  private void update(String kind, Series series, double number, boolean restarted) {
+  private void update(String kind, Series series, double number) {
     Value value = value(series);
-    if (restarted || number < value.last) {
+    if (number < value.last) {
       value.restart();
     }
     value.last = number;

@@ -31,8 +31,8 @@ class ActuatorTest extends WithRedis {
         App.eventually(() -> count(app, "redonce.proxy.restarts") == recovered);
       }
       var timer = app.bean(MeterRegistry.class).get("redonce.db.client.operation.duration");
-      assertThat(timer.tag("factory", "redisConnectionFactory").functionTimer().count())
-          .isPositive();
+      timer = timer.tags("factory", "redisConnectionFactory", "error.type", "none");
+      assertThat(timer.tag("db.operation.name", "incr").functionTimer().count()).isPositive();
 
       server.kill();
       assertThat(health(app)).startsWith("DOWN").contains("restarts=2", "error=");

@@ -1,0 +1,57 @@
+//! A listener's TLS.
+
+use std::{path::PathBuf, sync::Arc};
+
+use redonce::{
+    ConfigError,
+    internal::{Pem, Reread},
+};
+use serde::Deserialize;
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{RootCertStore, ServerConfig, crypto::aws_lc_rs, server::WebPkiClientVerifier},
+};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Files {
+    cert_file: PathBuf,
+    key_file: PathBuf,
+    /// With it, a client needs a certificate from one of these CAs.
+    client_ca_file: Option<PathBuf>,
+}
+
+impl Files {
+    /// Fails if they can't be used now. Later, they are read again for each new client.
+    pub(super) fn follow(&self) -> Result<Reread<TlsAcceptor>, ConfigError> {
+        let paths = [&self.cert_file, &self.key_file].into_iter().chain(&self.client_ca_file);
+        let files = self.clone();
+        Ok(Reread::new(self.acceptor()?, paths.cloned(), move || files.acceptor()))
+    }
+
+    fn acceptor(&self) -> Result<TlsAcceptor, ConfigError> {
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let chain = Pem::file("proxy.listeners.tls.cert_file", &self.cert_file);
+        let key = Pem::file("proxy.listeners.tls.key_file", &self.key_file);
+        let certificates = Some(chain.certificates()?).filter(|all| !all.is_empty());
+        let certificates = certificates.ok_or_else(|| chain.unusable("it holds no certificate"))?;
+        let verifier = match &self.client_ca_file {
+            Some(path) => {
+                let ca = Pem::file("proxy.listeners.tls.client_ca_file", path);
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(ca.certificates()?);
+                let verifier =
+                    WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+                verifier.build().map_err(|error| ca.unusable(error))?
+            }
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let private = key.private_key()?;
+        let builder =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let config = builder.and_then(|it| {
+            it.with_client_cert_verifier(verifier).with_single_cert(certificates, private)
+        });
+        Ok(Arc::new(config.map_err(|error| key.unusable(error))?).into())
+    }
+}
