@@ -107,6 +107,39 @@ pub(crate) fn near(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Two proxies with metrics, of which one keeps the data of `redonce top`.
+fn cost_of_top(args: &Args, server: &Server) -> anyhow::Result<()> {
+    let start = |top: &str| {
+        let (mut redonce, port) =
+            (Command::new(std::env::current_exe()?.with_file_name("redonce")), free_port()?);
+        redonce.args([
+            "proxy",
+            "--admin",
+            "0",
+            "--url",
+            &server.url(),
+            "--listen",
+            &port.to_string(),
+        ]);
+        Listening::start(redonce.env("REDONCE_PROXY_TOP", top), port)
+    };
+    let (with, without) = (start("true")?, start("false")?);
+    for pipeline in [16, 1] {
+        let ports = [("with top", with.1), ("without", without.1)];
+        let contenders = ports.map(|(name, port)| redis_benchmark(name, port, "get", 50, pipeline));
+        let title =
+            format!("The proxy with --admin under redis-benchmark -t get -c 50 -P {pipeline}");
+        let results =
+            compare(args, &title, &contenders.into_iter().collect::<Result<Vec<_>, _>>()?);
+        verdict(
+            "rate with top over without",
+            results.rate("with top") / results.rate("without"),
+            0.97..,
+        );
+    }
+    Ok(())
+}
+
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     println!("\n## Proxy");
     let server = Server::builder().try_start()?;
@@ -150,6 +183,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             target..,
         );
     }
+
+    cost_of_top(args, &server)?;
 
     let greet = |_| {
         let mut client = TcpStream::connect(("127.0.0.1", port))?;

@@ -7,7 +7,7 @@
 //! | A connection for one client of the proxy | [`Reserved`], [`Feed`], [`Subscriptions`] |
 //! | `[[proxy.cached]]` | `cached` |
 //! | Settings, and the live check | [`sidecar_config`], [`Variables`], [`line_of`], [`setting`], [`is_cluster`], [`primary_address`], [`through`] |
-//! | A reload | [`difference`], [`succeed`], [`Reread`], [`Pem`] |
+//! | A reload | [`difference`], [`succeed`], [`log_in_after`], [`Reread`], [`Pem`] |
 //! | Tests | [`without_lua`] |
 
 use std::{
@@ -78,8 +78,17 @@ impl From<NoReply> for Denial {
 }
 
 /// A client like `base` with connections of its own, on which requests gather. A named user's keys
-/// get a prefix of their own. It knows the scripts of the one that it replaces.
-pub fn log_in(base: &Client, login: &Login, replaced: Option<&Client>) -> RedisResult<Client> {
+/// get a prefix of their own.
+pub fn log_in(base: &Client, login: &Login) -> RedisResult<Client> {
+    log_in_after(base, login, None)
+}
+
+/// The same, with the scripts that a `replaced` one has seen.
+pub fn log_in_after(
+    base: &Client,
+    login: &Login,
+    replaced: Option<&Client>,
+) -> RedisResult<Client> {
     let (mut config, mut connector) = (base.config().clone(), base.pool.env.connector.clone());
     (connector.db, connector.resp3, config.gathers) = (login.db, login.resp3, true);
     if !login.lent {

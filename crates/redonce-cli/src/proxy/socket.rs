@@ -121,7 +121,8 @@ pub(super) async fn bind_tcp(name: &str, shared: bool) -> io::Result<TcpListener
     let bind = |address: std::net::SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        socket.set_reuseport(shared)?;
+        // Or the system could pick a port that another proxy has.
+        socket.set_reuseport(shared && address.port() != 0)?;
         socket.bind(address)?;
         socket.listen(4096)
     };

@@ -149,7 +149,7 @@ impl Upstream {
         let standby = || cache_of.and_then(|old| Some(old.standby.as_ref()?.lock().clone()));
         let was_accepted = old.is_some_and(|(old, _)| old.was_accepted.load(Relaxed));
         Ok(Arc::new(Access {
-            client: internal::log_in(&self.base, login, old.map(|(old, _)| &old.client))?,
+            client: internal::log_in_after(&self.base, login, old.map(|(old, _)| &old.client))?,
             verdict: None.into(),
             was_accepted: was_accepted.into(),
             known: Mutex::default(),

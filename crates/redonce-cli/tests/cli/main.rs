@@ -4,21 +4,28 @@ mod charts;
 mod check;
 mod drill;
 mod odd_requests;
+mod pipeliners;
+#[path = "../../../redonce/tests/client/pki.rs"]
+mod pki;
 mod proxy;
 mod proxy_access;
 mod proxy_attached;
 mod proxy_cached;
+mod proxy_change;
 mod proxy_clients;
+mod proxy_environment;
 mod proxy_ids;
 mod proxy_jobs;
 mod proxy_leases;
 mod proxy_limits;
 mod proxy_outage;
 mod proxy_pushes;
+mod proxy_tls;
 mod released;
 mod sidecar;
 mod spring;
 mod spring_projects;
+mod top;
 
 use std::process::Command;
 

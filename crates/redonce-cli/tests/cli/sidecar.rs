@@ -1,6 +1,6 @@
 //! A running proxy, and a client that speaks raw bytes to it.
 
-#![allow(dead_code, reason = "two test programs share it")]
+#![allow(dead_code, reason = "several test programs share it")]
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
@@ -17,14 +17,19 @@ pub(crate) struct Sidecar {
     pub(crate) child: Child,
     /// The listeners, in the file's order, and last the default one.
     pub(crate) listeners: Vec<String>,
-    admin: String,
+    pub(crate) admin: String,
+    url: String,
     log: Arc<Mutex<String>>,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Sidecar {
     /// `settings` follow the URL in its configuration file. `REDONCE_PROGRAM` names another build.
     pub(crate) fn start(url: &str, settings: &str) -> Self {
+        Self::start_with(url, settings, &[])
+    }
+
+    pub(crate) fn start_with(url: &str, settings: &str, variables: &[(&str, &str)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("redonce.toml");
         std::fs::write(&file, format!("url = '{url}'\n{settings}")).unwrap();
@@ -37,6 +42,7 @@ impl Sidecar {
             .env_remove("RUST_LOG")
             .env_remove("REDONCE_URL")
             .env("SIDECAR_SECRET", "from-env")
+            .envs(variables.iter().copied())
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
@@ -47,7 +53,7 @@ impl Sidecar {
             let line = lines
                 .next()
                 .unwrap_or_else(|| panic!("the proxy stopped: {}", log.lock().unwrap()));
-            *log.lock().unwrap() += &line;
+            *log.lock().unwrap() += &(line.clone() + "\n");
             let event: serde_json::Value = serde_json::from_str(&line).unwrap_or_default();
             match (event["message"].as_str(), event["address"].as_str()) {
                 (Some("listening"), Some(address)) => listeners.push(address.to_owned()),
@@ -56,8 +62,8 @@ impl Sidecar {
             }
         };
         let rest = log.clone();
-        std::thread::spawn(move || lines.for_each(|line| *rest.lock().unwrap() += &line));
-        Self { child, listeners, admin, log, _folder: folder }
+        std::thread::spawn(move || lines.for_each(|line| *rest.lock().unwrap() += &(line + "\n")));
+        Self { child, listeners, admin, url: url.into(), log, folder }
     }
 
     pub(crate) fn addr(&self) -> SocketAddr {
@@ -89,8 +95,29 @@ impl Sidecar {
 
     /// Sends it SIGTERM.
     pub(crate) fn terminate(&self) {
-        let kill = format!("kill {}", self.child.id());
+        self.signal("TERM");
+    }
+
+    fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Has it reload a file with these `settings`, and gives the log line with the result.
+    pub(crate) async fn reload(&self, settings: &str) -> String {
+        self.reload_file(&format!("url = '{}'\n{settings}", self.url)).await
+    }
+
+    pub(crate) async fn reload_file(&self, text: &str) -> String {
+        std::fs::write(self.folder.path().join("redonce.toml"), text).unwrap();
+        let before = self.log.lock().unwrap().len();
+        let result = || {
+            let log = self.log.lock().unwrap();
+            log[before..].lines().find(|line| line.contains("reloaded")).map(String::from)
+        };
+        self.signal("HUP");
+        redonce_testkit::eventually("it has reloaded", || result().is_some()).await;
+        result().unwrap()
     }
 
     /// A client of the first listener in the file.

@@ -11,6 +11,7 @@ mod config;
 mod connections;
 mod dedicated;
 mod drop_in;
+mod examples;
 mod fidelity;
 mod gather;
 mod handshake;
@@ -24,12 +25,17 @@ mod near_history;
 mod observe;
 mod overload;
 mod own_keys;
+#[cfg(feature = "tls")]
+mod pki;
 mod pops;
 mod released;
 mod retry;
+#[cfg(feature = "tls")]
+mod rotation;
 mod sentinel;
 mod services;
 mod slow;
+mod stalls;
 mod support;
 #[cfg(feature = "tls")]
 mod tls;

@@ -223,3 +223,37 @@ async fn retries_are_logged_sparingly_with_their_first_cause_and_no_key_or_value
         "{logs}"
     );
 }
+
+#[tokio::test]
+async fn spans_and_times_carry_the_operation_and_the_type_of_error() {
+    let ((logs, _logging), recorder) = (capture_logs(), PrometheusBuilder::new().build_recorder());
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let (_server, relay, client) = setup(patient).await;
+    relay.inject(Fault::CutReply, "FLUSHALL");
+    for line in
+        ["INCR n", "INCR n", "LLEN n", "EVAL return{err='PRIVATE'} 0", "PRIVATE", "FLUSHALL"]
+    {
+        let _ = query::<redis::Value>(&client, line).await;
+    }
+
+    let text = recorder.handle().render();
+    let counts =
+        text.lines().filter_map(|line| line.strip_prefix("db_client_operation_duration_count"));
+    let mut counts: Vec<_> = counts.map(|it| it.split_once("default\"").unwrap().1).collect();
+    counts.sort_unstable();
+    let expected = [
+        r#",db_operation_name="del"} 1"#,
+        r#",db_operation_name="eval",error_type="_OTHER"} 1"#,
+        r#",db_operation_name="flushall",error_type="connection_lost"} 1"#,
+        r#",db_operation_name="incr"} 2"#,
+        r#",db_operation_name="llen",error_type="WRONGTYPE"} 1"#,
+        r#",error_type="ERR"} 1"#,
+        "} 0",
+    ];
+    assert_eq!(counts, expected);
+    assert!(
+        logs().contains(r#"db.operation.name="llen" pool="default" error.type="WRONGTYPE""#),
+        "{}",
+        logs()
+    );
+}

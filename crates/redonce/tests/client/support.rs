@@ -88,7 +88,10 @@ pub(crate) fn capture_logs() -> (impl Fn() -> String, tracing::subscriber::Defau
     let subscriber = tracing_subscriber::fmt()
         .with_ansi(false)
         .with_max_level(tracing::Level::TRACE)
-        .with_span_events(tracing_subscriber::fmt::format::FmtSpan::NEW)
+        .with_span_events(
+            tracing_subscriber::fmt::format::FmtSpan::NEW
+                | tracing_subscriber::fmt::format::FmtSpan::CLOSE,
+        )
         .with_writer(file.reopen().unwrap())
         .finish();
     (

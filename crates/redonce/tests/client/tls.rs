@@ -2,39 +2,15 @@
 
 use std::{fs, path::Path};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use redis::AsyncCommands;
 use redonce::{Client, Config, ConfigBuilder};
-use redonce_testkit::{Fault, Relay, Server, ServerBuilder, Upstream, eventually, free_port};
+use redonce_testkit::{Fault, Server, ServerBuilder, eventually, free_port};
 
-use crate::support::*;
-
-/// Writes `ca.pem`, and a certificate for `localhost` as `leaf.pem` and `leaf.key`.
-fn issue(folder: &Path) {
-    let mut ca = CertificateParams::default();
-    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(DnType::CommonName, "test CA");
-    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &ca).unwrap();
-    for (name, pem) in
-        [("ca.pem", ca.pem()), ("leaf.pem", leaf.pem()), ("leaf.key", key.serialize_pem())]
-    {
-        fs::write(folder.join(name), pem).unwrap();
-    }
-}
-
-/// A server with the certificates in `folder`, and a relay to its TLS port.
-fn serve(folder: &Path) -> (Server, Relay) {
-    let port = free_port().unwrap();
-    let server = Server::builder()
-        .config(format!("tls-port {port}"))
-        .config(format!("tls-ca-cert-file {:?}", folder.join("ca.pem")))
-        .config(format!("tls-cert-file {:?}", folder.join("leaf.pem")))
-        .config(format!("tls-key-file {:?}", folder.join("leaf.key")))
-        .start();
-    (server, Relay::start(Upstream::Tcp("127.0.0.1".into(), port)).unwrap())
-}
+use crate::{
+    pki::{issue, serve},
+    support::*,
+};
 
 #[tokio::test]
 async fn a_write_runs_once_when_a_reset_strikes_in_the_middle_of_a_long_flush() {

@@ -1,0 +1,89 @@
+//! `redonce top`, on a proxy with known culprits.
+
+use redonce_testkit::{Fault, Relay, Server};
+
+use crate::{proxy::PATIENT, redonce, sidecar::Sidecar};
+
+/// It keeps the server busy for 0.4 s. It has no spaces, which would end the word.
+const SLOW: &str = "local\tfunction\tnow()local\tt=redis.call('TIME');return\tt[1]*1e6+t[2]\tend;\
+    local\tstop=now()+4e5;while(now()<stop)do\tend";
+
+#[tokio::test]
+async fn a_slow_script_and_a_huge_key_are_named_with_their_clients() {
+    let server = Server::start();
+    let relay = Relay::to(&server).await;
+    let proxy = Sidecar::start(&relay.url(), PATIENT);
+    let [mut report, mut export, mut shop] = ["report", "export", "shop"].map(|name| {
+        let mut client = proxy.client();
+        client.ask(&format!("CLIENT SETNAME {name}"));
+        client
+    });
+    server.run(&format!("SET catalog:all {}", "private".repeat(100_000)));
+    relay.inject(Fault::CutReply, "stock:42");
+
+    let sha = report.ask(&format!("SCRIPT LOAD {SLOW}")).split_off(4);
+    report.send(&format!("EVALSHA {sha} 1 sales:2026 private"));
+    for round in 0..1000 {
+        shop.ask("REDONCE.ONCE id INCR stock:42");
+        shop.ask(&format!("SET cart:{round} private"));
+    }
+    report.read();
+    export.ask("GET catalog:all");
+    export.ask("private; JSON.SET private private; PING");
+
+    let top = redonce(&format!("top {} --json", proxy.admin)).json();
+    let (slowest, largest) = (&top["slowest_commands"][0], &top["largest_keys"][0]);
+    assert_eq!(slowest["command"], format!("EVALSHA {}", &sha[..12]), "{top:#}");
+    assert_eq!([&slowest["client"], &slowest["key"]], ["report", "sales:2026"]);
+    assert_eq!([&largest["client"], &largest["key"]], ["export", "catalog:all"]);
+    assert!(
+        slowest["worst_ms"].as_f64() >= Some(400.0) && largest["bytes"].as_u64() > Some(700_000)
+    );
+    assert_eq!(
+        [&top["hottest_keys"][0]["name"], &top["busiest_clients"][0]["name"]],
+        ["stock:42", "shop"]
+    );
+    assert_eq!([&top["clients"], &top["recovered_replies"]], [3, 1]);
+    assert_eq!(top["breakers"][0]["state"], "closed");
+    assert!(top["commands_per_second"].as_u64() > Some(0) && top["p99_ms"].as_f64() > Some(0.0));
+
+    let view = redonce(&format!("top {}", proxy.admin)).out;
+    let has = |words: [&str; 3]| view.lines().any(|line| words.iter().all(|it| line.contains(it)));
+    assert!(
+        has([&sha[..12], "report", "sales:2026"]) && has(["700.01 kB", "export", "catalog:all"]),
+        "{view}"
+    );
+    assert!(!format!("{top}{view}").to_lowercase().contains("private"));
+}
+
+#[tokio::test]
+async fn keys_stay_text_and_can_be_hidden() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let mut client = proxy.client();
+    let key = [&b"\x1b[2J\r\n\xff"[..], "\u{202e}é".as_bytes(), &[b'k'; 500]].concat();
+    let mut request = Vec::new();
+    redonce_core::resp::write_command(&mut request, &[b"SET", &key, &[b'v'; 50_000]]);
+    client.write(&request).read();
+    client.ask("PING");
+
+    let view = redonce(&format!("top {} --once", proxy.admin)).out;
+    assert!(view.contains(r"\u{1b}[2J\r\n\xff\u{202e}ékkk") && view.contains("k…"), "{view}");
+
+    proxy.reload(&format!("{PATIENT}proxy.top_keys = 'never'")).await;
+    let (json, view) = (proxy.get("/top"), redonce(&format!("top {}", proxy.admin)).out);
+    assert!(!json.contains("kkk") && json.contains(r#""command":"SET""#), "{json}");
+    assert!(view.contains("Keys are hidden"), "{view}");
+}
+
+#[test]
+fn it_says_what_to_do_where_no_proxy_answers() {
+    let server = Server::start();
+    let off = Sidecar::start(&server.url(), "proxy.top = false");
+    for (address, remedy) in
+        [(&*off.admin, "`proxy.top` is off"), (&off.addr().to_string(), "--admin")]
+    {
+        let run = redonce(&format!("top {address}"));
+        assert!(run.code == 2 && run.err.contains(remedy), "{}", run.err);
+    }
+}
