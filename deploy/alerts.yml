@@ -63,3 +63,9 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: The cache answers from local copies, which miss invalidations.
+
+      - alert: RedonceReloadRefused
+        expr: sum by (job, instance) (increase(redonce_proxy_reloads{result="refused"}[15m])) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: A proxy refused its new settings and runs on the old ones. Its log says why.

@@ -246,6 +246,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         let (proxy, mut listeners) = Proxy::start(config, settings, metrics).await?;
 
+        if !args.attached {
+            // Under systemd, `systemctl start` returns now.
+            let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
+        }
+
         let reloading = async {
             while hangup.recv().await.is_some() {
                 reload::reload(&args, &proxy, &mut listeners).await;

@@ -82,7 +82,9 @@ fn fetch(address: &str) -> anyhow::Result<Report> {
         format!("no proxy's admin port answers at {address}: start the proxy with --admin, and give that port")
     })?;
     if response.status_code != 200 {
-        bail!("{address} has no /top: `proxy.top` is off there, or it is no proxy of this release");
+        bail!(
+            "{address} has no /top: it is not the port of --admin, `proxy.top` is off there, or the proxy is older"
+        );
     }
     serde_json::from_slice(response.as_bytes())
         .with_context(|| format!("{address} is no proxy's admin port"))

@@ -256,3 +256,15 @@ fn a_password_in_the_users_place_reaches_neither_the_proxys_log_nor_a_tuned_file
     let tuned = crate::redonce(&format!("tune --url {url}"));
     assert!(tuned.out.contains("url = ") && !(tuned.out + &tuned.err).contains("hunter2"));
 }
+
+#[test]
+fn the_kubernetes_example_has_valid_settings() {
+    let manifest = include_str!("../../../../deploy/kubernetes.yml");
+    let settings = manifest.split_once("redonce.toml: |").unwrap().1.split("---").next().unwrap();
+    let file = tempfile::Builder::new().suffix(".toml").tempfile().unwrap();
+    std::fs::write(&file, settings).unwrap();
+
+    let checked = crate::redonce(&format!("check {}", file.path().display()));
+
+    assert_eq!(checked.code, 0, "{}{}", checked.out, checked.err);
+}

@@ -210,3 +210,15 @@ fn it_is_not_ready_while_its_login_is_refused() {
     let lending = format!("{PATIENT}[[proxy.listeners]]\nlisten = '0'\nlend_credentials = true");
     assert!(Sidecar::start(&url, &lending).get("/ready").contains("NOAUTH"));
 }
+
+#[test]
+fn systemd_hears_when_it_listens() {
+    let server = Server::start();
+    let path = server.folder().join("notify");
+    let (systemd, mut said) = (std::os::unix::net::UnixDatagram::bind(&path).unwrap(), [0; 64]);
+
+    let _proxy =
+        Sidecar::start_with(&server.url(), "", &[("NOTIFY_SOCKET", path.to_str().unwrap())]);
+
+    assert!(systemd.recv(&mut said).is_ok() && said.starts_with(b"READY=1"));
+}

@@ -2,6 +2,7 @@
 
 mod cached;
 mod cues;
+mod dashboard;
 mod go;
 mod hop;
 mod java;

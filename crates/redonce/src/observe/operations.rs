@@ -9,14 +9,15 @@ use redonce_core::resp;
 const NAME: &str = "db.client.operation.duration";
 
 /// A script can word an error as it likes, so any other code is `_OTHER`.
-const SERVER_CODES: &str = "ERR WRONGTYPE NOSCRIPT NOPERM NOAUTH OOM READONLY EXECABORT BUSY BUSYKEY \
+const SERVER_CODES: &str = "WRONGTYPE NOSCRIPT NOPERM NOAUTH OOM READONLY EXECABORT BUSY BUSYKEY \
     BUSYGROUP NOGROUP NOTBUSY UNKILLABLE CROSSSLOT MISCONF NOREPLICAS LOADING MASTERDOWN CLUSTERDOWN";
 
 /// The `error.type` of a reply that is the server's error.
 #[inline]
 pub(crate) fn server_error(reply: &[u8]) -> Option<&'static str> {
-    let code = resp::code(resp::error_text(reply)?);
-    Some(SERVER_CODES.split(' ').find(|known| known.as_bytes() == code).unwrap_or("_OTHER"))
+    let text = resp::error_text(reply)?;
+    let known = SERVER_CODES.split(' ').find(|known| known.as_bytes() == resp::code(text));
+    Some(known.unwrap_or(if text.starts_with(b"ERR ") { "ERR" } else { "_OTHER" }))
 }
 
 /// What a call was, and how it failed.

@@ -230,9 +230,14 @@ async fn spans_and_times_carry_the_operation_and_the_type_of_error() {
     let _recording = metrics::set_default_local_recorder(&recorder);
     let (_server, relay, client) = setup(patient).await;
     relay.inject(Fault::CutReply, "FLUSHALL");
-    for line in
-        ["INCR n", "INCR n", "LLEN n", "EVAL return{err='PRIVATE'} 0", "PRIVATE", "FLUSHALL"]
-    {
+    for line in [
+        "INCR n",
+        "INCR n",
+        "LLEN n",
+        "EVAL return{err='PRIVATE\\32word'} 0",
+        "PRIVATE",
+        "FLUSHALL",
+    ] {
         let _ = query::<redis::Value>(&client, line).await;
     }
 

@@ -62,6 +62,14 @@ final class Hop {
     cut(client.getAtomicLong("single")::incrementAndGet, pipeline, client.getBucket("probe")::get);
   }
 
+  private static void cut(Cues.Action single, Cues.Action pipeline, Callable<?> read)
+      throws Exception {
+    Cues.cutHopAt("single", 1);
+    reportAndRecover(single, read);
+    Cues.cutHopAt("many", PIPELINED);
+    reportAndRecover(pipeline, read);
+  }
+
   /** The commit sets a mark, which tells the test that it has run, and adds to a total. */
   static void cutCommit(Config config) throws Exception {
     RedissonClient client = Redisson.create(config.setCodec(StringCodec.INSTANCE));
@@ -72,14 +80,6 @@ final class Hop {
     transaction.getMap("totals").addAndGet("orders", 1);
     Cues.cutHopAt("mark", 1);
     reportAndRecover(transaction::commit, client.getBucket("probe")::get);
-  }
-
-  private static void cut(Cues.Action single, Cues.Action pipeline, Callable<?> read)
-      throws Exception {
-    Cues.cutHopAt("single", 1);
-    reportAndRecover(single, read);
-    Cues.cutHopAt("many", PIPELINED);
-    reportAndRecover(pipeline, read);
   }
 
   private static void reportAndRecover(Cues.Action writes, Callable<?> read) throws Exception {
