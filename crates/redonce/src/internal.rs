@@ -115,19 +115,25 @@ pub enum Difference {
     None,
     /// It needs a successor.
     Settings,
-    /// The data, or our records of it, would be elsewhere because of this key.
+    /// The data, or our records of it, may be elsewhere because of this key.
     Place(&'static str),
 }
 
 /// How `new` differs from `old`.
 pub fn difference(old: &Config, new: &Config) -> Difference {
     let url = |it: &Config| (it.endpoint.address.clone(), it.endpoint.db);
+    let is_apart =
+        |old: &[String], new: &[String]| old != new && !old.iter().any(|it| new.contains(it));
     if url(old) != url(new) {
         Difference::Place("url")
     } else if old.endpoint.username != new.endpoint.username {
         Difference::Place("username")
     } else if old.server.master != new.server.master {
         Difference::Place("sentinel.master")
+    } else if is_apart(&old.server.sentinels, &new.server.sentinels) {
+        Difference::Place("sentinel.nodes")
+    } else if is_apart(&old.server.seeds, &new.server.seeds) {
+        Difference::Place("cluster.nodes")
     } else if old.key_prefix() != new.key_prefix() {
         Difference::Place("key_prefix")
     } else if (&old.server, &old.pools) != (&new.server, &new.pools) {
@@ -139,8 +145,8 @@ pub fn difference(old: &Config, new: &Config) -> Difference {
 
 /// A client with other settings for the servers that `old` has found.
 pub fn succeed(old: &Client, config: Config) -> RedisResult<Client> {
-    let mut connector = Connector::new(&config)?;
-    connector.known = old.pool.env.connector.known.clone();
+    let connector = Connector::new(&config)?;
+    connector.known.lock().clone_from(&old.pool.env.connector.known.lock());
     Client::with_connector(Arc::new(config), connector, Arc::default())
 }
 

@@ -1,6 +1,9 @@
 //! What one client holds on the way to Redis, and the steps that need it.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use redonce::{
@@ -28,10 +31,13 @@ use super::{
     watch::Watcher,
 };
 
+const RELOCATE_AGAIN: Duration = Duration::from_secs(5);
+
 /// A login that the server has accepted.
 struct Admission {
     /// The listener's pool of that login's client.
     gateway: Gateway,
+    pool: String,
     access: Arc<Access>,
     cache: Option<Arc<Caller>>,
     requester: Option<Arc<Caller>>,
@@ -41,6 +47,8 @@ pub(super) struct Backend {
     listening: Arc<Listening>,
     peer: Arc<Peer>,
     admission: Option<Box<Admission>>,
+    /// From when on its admission is to be replaced by one under the present settings.
+    relocation: Option<Instant>,
     watcher: Option<Box<Watcher>>,
     pub(super) feeds: Feeds,
 }
@@ -48,7 +56,7 @@ pub(super) struct Backend {
 impl Backend {
     pub(super) fn new(listening: Arc<Listening>, peer: Arc<Peer>) -> Self {
         let feeds = Feeds::new(listening.proxy.roster.clone(), peer.clone());
-        Self { listening, peer, admission: None, watcher: None, feeds }
+        Self { listening, peer, admission: None, relocation: None, watcher: None, feeds }
     }
 
     /// The way to Redis, once the login is accepted.
@@ -104,40 +112,64 @@ impl Backend {
         &self.listening
     }
 
-    /// Whether new settings have to wait, since they would cost the client a lease.
-    pub(super) fn is_loading(&self) -> bool {
-        self.cache().is_some_and(|cache| cache.is_loading())
+    /// Takes up the settings of a reload. Its way to Redis follows with [`relocate`](Self::relocate),
+    /// once that costs the client none of the leases which it has now.
+    pub(super) fn follow(&mut self, listening: Arc<Listening>) {
+        let old = std::mem::replace(&mut self.listening, listening);
+        if !Arc::ptr_eq(&old.setup.upstream, &self.listening.setup.upstream)
+            || old.listener.pool != self.listening.listener.pool
+        {
+            let leased = self.cache().and_then(|cache| cache.loading_until());
+            self.relocation.get_or_insert(leased.unwrap_or_else(Instant::now));
+        }
     }
 
-    /// Takes up the settings of a reload. If the server won't have the login any more, the client
-    /// keeps the way that it has, as it would keep a direct connection.
-    pub(super) async fn follow(&mut self, listening: Arc<Listening>, state: &ClientState) {
-        let old = std::mem::replace(&mut self.listening, listening);
-        let is_same = Arc::ptr_eq(&old.setup.upstream, &self.listening.setup.upstream)
-            && old.listener.pool == self.listening.listener.pool;
-        drop(old);
-        if self.admission.is_some()
-            && !is_same
-            && let Ok(admission) = self.judge(state.login(), false).await
-            && self.feeds.continue_through(&admission.gateway).await.is_ok()
-        {
-            self.admission = Some(admission.into());
+    pub(super) fn is_due_to_relocate(&self) -> bool {
+        self.relocation.is_some_and(|from| from <= Instant::now())
+    }
+
+    /// If the server won't have the login any more, the client keeps the way that it has, as it
+    /// would keep a direct connection.
+    pub(super) async fn relocate(&mut self, state: &ClientState) {
+        self.relocation = None;
+        let Some(before) = self.admission.as_ref().map(|it| it.cache.clone()) else { return };
+        let result = match self.judge(state.login(), false).await {
+            Ok(it) => self.feeds.continue_through(&it.gateway).await.map(|()| it),
+            Err(denial) => Err(denial),
+        };
+        match result {
+            Ok(admission) => {
+                admission.cache.iter().zip(before).for_each(|(new, old)| new.take_over(&old));
+                self.admission = Some(admission.into());
+            }
+            Err(Denial::Failed(_)) => self.relocation = Some(Instant::now() + RELOCATE_AGAIN),
+            Err(Denial::Rejected(_)) => {}
         }
     }
 
     async fn judge(&mut self, login: &Login, afresh: bool) -> Result<Admission, Denial> {
         let Listening { setup, listener, .. } = &*self.listening;
-        if listener.password.is_some() && !login.lent {
+        // One that was admitted before a reload brought the password stays so.
+        if listener.password.is_some() && !login.lent && self.admission.is_none() {
             return Err(Denial::Rejected("NOAUTH Authentication required.".into()));
         }
         let access = setup.upstream.log_in(login, afresh).await?;
         let client = access.client.pool(&listener.pool).map_err(frame::refusal)?;
         // The connection keeps its leases through an `AUTH` or `HELLO` that changes nothing.
-        let same = self.admission.as_ref().filter(|before| Arc::ptr_eq(&before.access, &access));
+        let same = self
+            .admission
+            .as_ref()
+            .filter(|before| Arc::ptr_eq(&before.access, &access) && before.pool == listener.pool);
         let new = || access.tenant.as_ref()?.caller(&client);
         let cache = same.map_or_else(new, |before| before.cache.clone());
         let requester = access.tenant.as_ref().map(|tenant| tenant.requester(&client));
-        Ok(Admission { gateway: Gateway::new(client), access, cache, requester })
+        Ok(Admission {
+            gateway: Gateway::new(client),
+            pool: listener.pool.clone(),
+            access,
+            cache,
+            requester,
+        })
     }
 
     /// Takes the client's feeds along to `admission`. Nothing changes if that fails.

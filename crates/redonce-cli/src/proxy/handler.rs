@@ -44,6 +44,8 @@ pub(super) struct Handler {
     state: ClientState,
     backend: Backend,
     updates: Updates,
+    /// When a reload took its listener away.
+    dismissed: Option<Instant>,
     /// Whether a write of this burst has run, or may have. A burst is all that has arrived since
     /// the client last had nothing unanswered, and is what it may send again after a close.
     burst_wrote: bool,
@@ -67,6 +69,7 @@ impl Handler {
             state: ClientState::new(peer.id, listening.first_login(), listener.password.clone()),
             backend: Backend::new(listening, peer),
             updates,
+            dismissed: None,
             burst_wrote: false,
             window: Window::new(),
             replies: top::Replies::default(),
@@ -98,8 +101,10 @@ impl Handler {
     async fn converse(&mut self) -> Result<Infallible, Ending> {
         let mut requests = Vec::new();
         loop {
-            if self.is_outdated() {
-                Box::pin(self.follow_reload()).await?;
+            self.follow_reload();
+            if self.backend.is_due_to_relocate() {
+                let relocation = Box::pin(self.backend.relocate(&self.state));
+                self.connection.during(pin!(relocation)).await?;
             }
             let fatal = match self.connection.take(&mut requests, window::WIDEST) {
                 Ok(()) => None,
@@ -124,25 +129,38 @@ impl Handler {
         }
     }
 
-    /// Whether a reload has brought settings that the client can take up now.
-    fn is_outdated(&mut self) -> bool {
-        let changed = self.updates.has_changed();
-        if changed.is_err() {
-            self.state.close_when_answered();
+    /// Takes up a reload, if there was one. A client whose listener is gone, or would not let it
+    /// in as it came, is dismissed.
+    fn follow_reload(&mut self) {
+        match self.updates.has_changed() {
+            Ok(false) => return,
+            _ if self.dismissed.is_some() => return,
+            Ok(true) => {
+                let new = self.updates.borrow_and_update().clone();
+                if new.admits_as(self.backend.listening()) {
+                    self.state.set_terms(new.first_login(), new.listener.password.clone());
+                    return self.backend.follow(new);
+                }
+            }
+            Err(_) => {}
         }
-        changed.unwrap_or(false) && !self.backend.is_loading()
+        self.dismissed = Some(Instant::now());
+        self.state.close_when_answered();
     }
 
-    async fn follow_reload(&mut self) -> Result<(), Ending> {
-        let listening = self.updates.borrow_and_update().clone();
-        self.state.set_terms(listening.first_login(), listening.listener.password.clone());
-        self.connection.during(pin!(self.backend.follow(listening, &self.state))).await
+    /// Whether no more of its requests are to be started.
+    fn is_out_of_time(&self) -> bool {
+        let drain = || self.backend.listening().setup.settings.drain;
+        self.connection.member.roster.stopping.load(SeqCst)
+            || self.dismissed.is_some_and(|since| since.elapsed() >= drain())
     }
 
     /// Waits for more input or a reload, with no request under way.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Ending>> {
         loop {
-            if self.connection.exchange(cx, true)? || self.is_outdated() {
+            let arrived = self.connection.exchange(cx, true)?;
+            self.follow_reload();
+            if arrived || self.backend.is_due_to_relocate() {
                 return Poll::Ready(Ok(()));
             }
             let Self { connection, state, .. } = self;
@@ -187,7 +205,7 @@ impl Handler {
                 self.connection.flush_to(backlog).await?;
                 now = None;
             }
-            if self.connection.member.roster.stopping.load(SeqCst) {
+            if self.is_out_of_time() {
                 return Err(Ending::Close);
             }
             let rest = &commands[done..];
@@ -374,6 +392,7 @@ impl Handler {
             while self.connection.exchange(cx, true).map_err(|_| Ending::Drop)?
                 || self.pass_notices(cx)?
             {}
+            self.follow_reload();
             // It is told to end and not dropped, since a job may be on its way.
             let is_over = self.state.is_closing() && !self.burst_wrote;
             wanted.take_if(|_| is_over || self.connection.has_ended());

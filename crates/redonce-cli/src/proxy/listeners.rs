@@ -32,6 +32,12 @@ pub(super) struct Listening {
 }
 
 impl Listening {
+    /// Whether it asks the same of a client's TLS as `other`.
+    pub(super) fn admits_as(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|it| it.listener.tls.as_ref().map(tls::Files::terms));
+        own == other
+    }
+
     /// The login of a new connection.
     pub(super) fn first_login(&self) -> Login {
         let Listener { lend_credentials, password, .. } = &self.listener;
@@ -105,7 +111,7 @@ impl Listeners {
     }
 }
 
-fn open(address: Bind, socket: Socket, listening: Listening) -> Open {
+fn open(address: Bind, mut socket: Socket, listening: Listening) -> Open {
     let (proxy, listener) = (listening.proxy.clone(), listening.listener.clone());
     if !socket.is_local() && listener.tls.is_none() {
         tracing::warn!(%address, lends_credentials = listener.lend_credentials, "listening beyond loopback, without TLS");

@@ -41,7 +41,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use futures_util::future::join_all;
 use listeners::Listeners;
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -161,6 +161,13 @@ impl Proxy {
             tasks: TaskTracker::new(),
         });
         proxy.adopt(setup.clone());
+        let binds = settings.listeners.iter().filter(|_| settings.reuse_port);
+        if join_all(binds.map(|it| socket::is_taken(&it.listen))).await.contains(&true)
+            && setup.ready().await.is_err()
+            && let Err(reason) = setup.ready().await
+        {
+            bail!("not taking over from the proxy that listens there, since {reason}");
+        }
         // First, since the listeners may take a socket over from a proxy that runs.
         let admin = admin::bind(settings).await?;
         let mut listeners = Listeners::default();

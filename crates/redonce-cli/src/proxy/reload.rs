@@ -29,7 +29,7 @@ async fn try_reload(
     let keeps_upstream = match internal::difference(old.upstream.config(), &config) {
         Difference::Place(key) => {
             bail!(
-                "`{key}` has changed where the data or redonce's records are, which needs a restart"
+                "`{key}` has changed, which can move the data or its records, and so needs a restart"
             )
         }
         Difference::None => keeps_cache && settings.max_logins == old.settings.max_logins,
@@ -41,10 +41,17 @@ async fn try_reload(
     };
     let new = Arc::new(Setup { settings, upstream });
     if !keeps_upstream {
-        if let Err(reason) = new.ready().await
-            && old.ready().await.is_ok()
-        {
-            bail!("the present settings reach Redis, and with the new ones {reason}");
+        // Asked twice, since in a cluster the first answer may be about one dead node.
+        if new.ready().await.is_err() {
+            match (old.ready().await, new.ready().await) {
+                (Ok(()), Err(reason)) => {
+                    bail!("the present settings reach Redis, and with the new ones {reason}")
+                }
+                (_, Err(reason)) => {
+                    tracing::warn!("the new settings apply untested, since {reason}")
+                }
+                _ => {}
+            }
         }
         new.upstream.renew_verdicts(&old.upstream).await;
     }

@@ -4,6 +4,7 @@ use std::{
     fs, io,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use tokio::{
@@ -12,6 +13,9 @@ use tokio::{
 };
 
 use super::settings::Bind;
+
+/// How often a quiet Unix socket looks whether it still has its name.
+const RECLAIM: Duration = Duration::from_millis(250);
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -30,6 +34,9 @@ pub(super) enum Socket {
 pub(super) struct SocketFile {
     path: PathBuf,
     inode: u64,
+    shared: bool,
+    /// As it was last seen.
+    mode: Option<fs::Permissions>,
     /// The name that it is to take from a running proxy.
     successor_of: Option<PathBuf>,
 }
@@ -75,10 +82,28 @@ impl Socket {
         !matches!(self, Self::Tcp(it) if it.local_addr().is_ok_and(|it| !it.ip().is_loopback()))
     }
 
-    pub(super) async fn accept(&self) -> io::Result<Accepted> {
-        match self {
-            Self::Tcp(socket) => from_tcp(socket.accept().await?.0),
-            Self::Unix(file, socket) => Ok(from_unix(socket.accept().await?.0, &file.path)),
+    pub(super) async fn accept(&mut self) -> io::Result<Accepted> {
+        loop {
+            let (file, socket) = match self {
+                Self::Tcp(socket) => return from_tcp(socket.accept().await?.0),
+                Self::Unix(file, socket) => (file, socket),
+            };
+            if let Ok(accepted) = tokio::time::timeout(RECLAIM, socket.accept()).await {
+                return Ok(from_unix(accepted?.0, &file.path));
+            }
+            // A successor that is stopped again leaves the name to nobody.
+            let found = fs::metadata(&file.path).ok();
+            file.mode = found.as_ref().map(fs::Metadata::permissions).or(file.mode.take());
+            if file.shared
+                && found.is_none_or(|found| found.ino() != file.inode)
+                && let Ok(mut again) = bind_unix(&file.path, false)
+            {
+                let _ = file.mode.take().map(|mode| fs::set_permissions(&file.path, mode));
+                if let Self::Unix(file, _) = &mut again {
+                    file.shared = true;
+                }
+                *self = again;
+            }
         }
     }
 
@@ -116,6 +141,14 @@ fn from_unix(stream: UnixStream, path: &Path) -> Accepted {
     (Box::new(stream), [(); 2].map(|()| format!("{}:0", path.display())))
 }
 
+/// Whether a process listens there already.
+pub(super) async fn is_taken(bind: &Bind) -> bool {
+    match bind {
+        Bind::Tcp(address) => TcpStream::connect(address).await.is_ok(),
+        Bind::Unix(path) => UnixStream::connect(path).await.is_ok(),
+    }
+}
+
 /// Listens on the first of a name's addresses that this host has.
 pub(super) async fn bind_tcp(name: &str, shared: bool) -> io::Result<TcpListener> {
     let bind = |address: std::net::SocketAddr| {
@@ -150,5 +183,8 @@ fn bind_unix(name: &Path, shared: bool) -> io::Result<Socket> {
         fs::remove_file(name)?;
     }
     let socket = UnixListener::bind(&path)?;
-    Ok(Socket::Unix(SocketFile { inode: fs::metadata(&path)?.ino(), path, successor_of }, socket))
+    Ok(Socket::Unix(
+        SocketFile { inode: fs::metadata(&path)?.ino(), shared, mode: None, path, successor_of },
+        socket,
+    ))
 }

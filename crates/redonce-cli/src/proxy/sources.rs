@@ -43,7 +43,10 @@ pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings, Vec<String>
             variables.extend(url.map(|url| (URL.into(), url)));
             (crate::text::read_toml(path)?, path.display().to_string())
         }
-        None => (format!("url = {}", Value::from(url.unwrap_or_default())), "--url".into()),
+        None => (
+            format!("url = {}", Value::from(url.unwrap_or_default())),
+            "--url or REDONCE_URL".into(),
+        ),
     };
     let config = internal::sidecar_config(&text, &mut variables).map_err(|error| {
         match error.key().is_some_and(|key| key.starts_with("REDONCE_")) {
@@ -86,12 +89,13 @@ pub(super) fn load(args: &Args) -> anyhow::Result<(Config, Settings, Vec<String>
     Ok((config, settings, variables.into_keys().collect()))
 }
 
-/// An empty variable counts as unset, since templates leave those behind.
+/// An empty variable counts as unset, since templates leave those behind. A line end is from
+/// the file that its value was taken from.
 fn environment() -> anyhow::Result<Variables> {
     let ours = std::env::vars_os().filter_map(|(name, value)| {
         let name = name.into_string().ok().filter(|name| name.starts_with("REDONCE_"))?;
         let text = value.into_string().map_err(|_| anyhow!("{name} is not UTF-8 text"));
-        Some(text.map(|text| (name, text)))
+        Some(text.map(|text| (name, text.trim_end_matches(['\r', '\n']).to_owned())))
     });
     ours.filter(|it| !it.as_ref().is_ok_and(|(_, text)| text.is_empty())).collect()
 }
@@ -107,6 +111,9 @@ fn overlay(table: &mut Value, variables: &mut Variables) -> anyhow::Result<Vec<S
         let value = match is_text {
             true => Ok(text.into()),
             // Not the parser's error, which would quote a password in a list of listeners.
+            false if ["true", "false"].contains(&&*text.to_lowercase()) => {
+                Ok(text.eq_ignore_ascii_case("true").into())
+            }
             false => text
                 .trim()
                 .parse()

@@ -29,6 +29,11 @@ impl Files {
         Ok(Reread::new(self.acceptor()?, paths.cloned(), move || files.acceptor()))
     }
 
+    /// Whom it lets in.
+    pub(super) fn terms(&self) -> &Option<PathBuf> {
+        &self.client_ca_file
+    }
+
     fn acceptor(&self) -> Result<TlsAcceptor, ConfigError> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let chain = Pem::file("proxy.listeners.tls.cert_file", &self.cert_file);
@@ -52,6 +57,6 @@ impl Files {
         let config = builder.and_then(|it| {
             it.with_client_cert_verifier(verifier).with_single_cert(certificates, private)
         });
-        Ok(Arc::new(config.map_err(|error| key.unusable(error))?).into())
+        Ok(Arc::new(config.map_err(|error| chain.refused_with(&key, &error))?).into())
     }
 }

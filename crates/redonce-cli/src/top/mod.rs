@@ -10,7 +10,7 @@ mod view;
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 pub(crate) use collector::{Collector, Replies, Turn};
 use console::Term;
 use report::Report;
@@ -18,7 +18,7 @@ use report::Report;
 use crate::output;
 
 /// Shows a running proxy live: its rate, P99, retries and breakers, and the slowest commands, the
-/// hottest and largest keys and the busiest clients of the last minute.
+/// hottest and largest keys and the busiest clients of the last minute. Ctrl-C ends it.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   redonce top
@@ -78,8 +78,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn fetch(address: &str) -> anyhow::Result<Report> {
     let request =
         minreq::get(format!("http://{address}/top")).with_timeout(5).with_max_redirects(0);
-    let response = request.send().with_context(|| {
-        format!("no proxy's admin port answers at {address}: start the proxy with --admin, and give that port")
+    let response = request.send().map_err(|error| {
+        anyhow!("no proxy's admin port answers at {address} ({error}): start the proxy with --admin, and give that port")
     })?;
     if response.status_code != 200 {
         bail!(

@@ -46,7 +46,7 @@ pub(super) fn draw(address: &str, it: &Report, height: usize) -> String {
     });
     let parts = [
         format!(
-            "{address}   {} commands/s   P50 {}   P99 {}   {} clients",
+            "{address}   {} commands/s   P50 {}   P99 {}   clients {}",
             count(it.commands_per_second),
             time(it.p50_ms),
             time(it.p99_ms),

@@ -77,7 +77,7 @@ fn a_successor_that_fails_to_start_leaves_the_socket_with_the_running_proxy() {
         format!("proxy = {{ reuse_port = true, listeners = [{{ listen = {socket:?} }}] }}");
     let _running = Sidecar::start(&server.url(), &settings);
     let file = server.folder().join("next.toml");
-    std::fs::write(&file, settings).unwrap();
+    std::fs::write(&file, format!("url = '{}'\n{settings}", server.url())).unwrap();
 
     let next =
         crate::redonce(&format!("proxy --config {} --listen {}", file.display(), server.addr()));
@@ -107,6 +107,8 @@ async fn a_bad_file_changes_nothing_and_the_log_says_why() {
         assert!(result.contains("not reloaded") && result.contains(reason), "{result}");
         assert_eq!([client.ask("PING"), proxy.first_client().ask("PING")], ["+PONG"; 2]);
     }
+    let seeds = proxy.reload(&format!("cluster.nodes = ['127.0.0.1:1']\n{good}")).await;
+    assert!(seeds.contains("`cluster.nodes` has changed"), "{seeds}");
     let moved = proxy.reload_file("url = 'redis://127.0.0.1:1'").await;
     assert!(moved.contains("`url` has changed") && moved.contains("needs a restart"), "{moved}");
     assert!(proxy.get("/metrics").contains(r#"redonce_proxy_reloads{result="refused"} "#));
@@ -122,15 +124,18 @@ async fn listeners_and_limits_change_and_a_key_that_needs_a_restart_is_named() {
     let connect = |port| Raw::to(([127, 0, 0, 1], port).into());
     let proxy =
         Sidecar::start(&server.url(), &(listener(kept, "password = 'old'") + &listener(added, "")));
-    let (mut stays, mut goes) = (connect(kept), connect(added));
+    let (mut stays, mut goes, mut waits) = (connect(kept), connect(added), connect(added));
+    waits.send("BLPOP jobs 0");
+    eventually("it waits", || proxy.metric("redonce_waiters") == 1).await;
     assert_eq!([stays.ask("AUTH old; PING"), goes.ask("PING")], ["+OK; +PONG", "+PONG"]);
 
     applies(&proxy, &format!("[proxy]\nthreads = 2\n{}", listener(kept, "password = 'new'"))).await;
-    assert_eq!([stays.ask("PING"), goes.read()], ["+PONG", "closed"]);
+    assert_eq!([stays.ask("PING"), goes.read(), waits.read()], ["+PONG", "closed", "closed"]);
     assert!(stays.ask("AUTH old").starts_with("-WRONGPASS"));
     assert_eq!(connect(kept).ask("AUTH new"), "+OK");
     eventually("it is named", || proxy.log().contains("`proxy.threads` has changed")).await;
 
+    drop((goes, waits));
     eventually("the others have left", || proxy.has_clients(1)).await;
     applies(
         &proxy,
@@ -221,4 +226,53 @@ fn systemd_hears_when_it_listens() {
         Sidecar::start_with(&server.url(), "", &[("NOTIFY_SOCKET", path.to_str().unwrap())]);
 
     assert!(systemd.recv(&mut said).is_ok() && said.starts_with(b"READY=1"));
+}
+
+#[tokio::test]
+async fn a_successor_that_cant_log_in_takes_nothing_and_one_that_is_stopped_gives_the_socket_back()
+{
+    let server = Server::start();
+    let (socket, file) = (server.folder().join("proxy.sock"), server.folder().join("next.toml"));
+    let settings =
+        format!("proxy = {{ reuse_port = true, listeners = [{{ listen = {socket:?} }}] }}");
+    let _running = Sidecar::start(&server.url(), &settings);
+    std::fs::write(
+        &file,
+        format!("url = '{}'\nusername = 'x'\npassword = 'y'\n{settings}", server.url()),
+    )
+    .unwrap();
+
+    let refused = crate::redonce(&format!("proxy --config {}", file.display()));
+    assert!(
+        refused.err.contains("not taking over") && refused.err.contains("WRONGPASS"),
+        "{}",
+        refused.err
+    );
+
+    let mut next = Sidecar::start(&server.url(), &settings);
+    next.terminate();
+    next.child.wait().unwrap();
+    eventually("it is back", || std::os::unix::net::UnixStream::connect(&socket).is_ok()).await;
+}
+
+#[tokio::test]
+async fn new_terms_of_a_listener_neither_undo_a_login_nor_give_one() {
+    let (server, folder) =
+        (Server::builder().password("word").start(), tempfile::tempdir().unwrap());
+    crate::pki::issue(folder.path());
+    let settings =
+        |more: &str| format!("password = 'word'\n[[proxy.listeners]]\nlisten = '0'\n{more}");
+    let proxy = Sidecar::start(&format!("redis://{}", server.addr()), &settings(""));
+    let (mut member, mut stranger) = (proxy.first_client(), proxy.first_client());
+    assert!(member.ask("AUTH word") == "+OK" && stranger.ask("PING").starts_with("-NOAUTH"));
+
+    applies(&proxy, &settings("lend_credentials = true\npassword = 'door'")).await;
+    assert_eq!(member.ask("SELECT 1; INCR n"), "+OK; :1");
+    assert!(stranger.ask("SELECT 1").starts_with("-NOAUTH"));
+
+    let [ca, cert, key] = ["ca.pem", "leaf.pem", "leaf.key"].map(|it| folder.path().join(it));
+    let tls =
+        format!("tls = {{ cert_file = {cert:?}, key_file = {key:?}, client_ca_file = {ca:?} }}");
+    applies(&proxy, &settings(&format!("lend_credentials = true\n{tls}"))).await;
+    assert_ne!(stranger.ask("PING"), "+PONG");
 }

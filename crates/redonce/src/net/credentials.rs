@@ -60,6 +60,10 @@ impl Password {
         !matches!(self, Self::Fixed(None))
     }
 
+    pub(super) fn can_change(&self) -> bool {
+        !matches!(self, Self::Fixed(_))
+    }
+
     /// What to log in with now, as `user` unless a provider names another.
     pub(super) async fn fetch(
         &self,
@@ -111,6 +115,7 @@ impl Tokens {
         if listener.as_ref().is_some_and(|task| !task.is_finished()) {
             return;
         }
+        self.latest.send_if_modified(|latest| latest.take_if(|it| it.is_err()).is_some());
         let (mut updates, latest) = (self.provider.subscribe(), self.latest.clone());
         *listener = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             while let Some(update) = updates.next().await {

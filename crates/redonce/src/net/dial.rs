@@ -43,6 +43,8 @@ pub(crate) struct Connector {
     client_name: Option<String>,
     /// Gives the warning that the server does not take the name.
     unnamed: Arc<Once>,
+    /// The last credential whose refusal was logged.
+    refused: Arc<parking_lot::Mutex<Option<Credential>>>,
     suspects: Arc<Suspects>,
     #[cfg(feature = "tls-no-provider")]
     tls: Option<Tls>,
@@ -67,6 +69,7 @@ impl Connector {
             known: Arc::default(),
             client_name: server.client_name.clone(),
             unnamed: Arc::new(Once::new()),
+            refused: Arc::default(),
             suspects: Arc::default(),
             #[cfg(feature = "tls-no-provider")]
             sentinel_tls: tls.clone().filter(|_| server.sentinel_tls.unwrap_or(endpoint.tls)),
@@ -90,20 +93,24 @@ impl Connector {
 
     /// The caller bounds the time.
     pub(crate) async fn connect(&self, address: &Address) -> Result<Conn, Reason> {
-        let mut refused = None;
-        loop {
-            let (login, renewals) = self.password.fetch(self.username.as_deref()).await?;
-            // A password may be replaced and revoked between its reading and its use.
-            if let Some((_, reason)) = refused.take().filter(|(tried, _)| *tried == login) {
-                return Err(reason);
+        let fetch = || self.password.fetch(self.username.as_deref());
+        let is_refusal = |reason: &Reason| reason.cause == Cause::Authentication;
+        let (mut login, mut renewals) = fetch().await?;
+        let mut result = self.connect_as(login.as_ref(), address).await;
+        if result.as_ref().is_err_and(is_refusal) && self.password.can_change() {
+            // It may have been replaced and revoked between its reading and its use.
+            let fresh = fetch().await?;
+            if fresh.0 != login {
+                (login, renewals) = fresh;
+                result = self.connect_as(login.as_ref(), address).await;
             }
-            match self.connect_as(login.as_ref(), address).await {
-                Err(reason) if reason.cause == Cause::Authentication => {
-                    refused = Some((login, reason))
-                }
-                result => return result.map(|conn| conn.renewed_by(renewals)),
+            if let Some(reason) = result.as_ref().err().filter(|it| is_refusal(it))
+                && std::mem::replace(&mut *self.refused.lock(), login.clone()) != login
+            {
+                tracing::warn!(node = %address, "new connections fail with the present credentials: {reason}");
             }
         }
+        result.map(|conn| conn.renewed_by(renewals))
     }
 
     async fn connect_as(

@@ -78,9 +78,8 @@ fn connector(
     let config = match (settings.cert_pem(), settings.key_pem()) {
         (Some(chain), Some(key)) => {
             let der = key.private_key()?;
-            builder.with_client_auth_cert(chain.certificates()?, der).map_err(|error| {
-                remedy(&error).map_or_else(|| key.unusable(&error), |it| chain.unusable(it))
-            })?
+            let config = builder.with_client_auth_cert(chain.certificates()?, der);
+            config.map_err(|error| chain.refused_with(&key, &error))?
         }
         _ => builder.with_no_client_auth(),
     };
@@ -140,6 +139,11 @@ impl Pem<'_> {
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
         let all: Result<_, _> = CertificateDer::pem_slice_iter(&self.read()?).collect();
         all.map_err(|error| self.unusable(error))
+    }
+
+    /// Blames this chain or its `key` for rustls's refusal of the two.
+    pub fn refused_with(&self, key: &Pem<'_>, error: &rustls::Error) -> ConfigError {
+        remedy(error).map_or_else(|| key.unusable(error), |it| self.unusable(it))
     }
 
     /// The first private key in it.

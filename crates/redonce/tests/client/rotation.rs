@@ -217,3 +217,19 @@ async fn a_provider_that_fails_is_named_and_its_last_token_stands() {
     let twice = Config::builder("redis://:word@host").credentials_provider(Tokens(None.into()));
     assert!(twice.build().unwrap_err().to_string().contains("keep one of them"));
 }
+
+#[tokio::test]
+async fn a_password_from_a_pipe_is_read_once() {
+    let server = Server::builder().password("word").start();
+    let pipe = server.folder().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let writer = std::thread::spawn({
+        let pipe = pipe.clone();
+        || fs::write(pipe, "word")
+    });
+
+    let client = client(format!("redis://{}", server.addr()), |it| patient(it).password_file(pipe));
+
+    writer.join().unwrap().unwrap();
+    client.ready().await.unwrap();
+}

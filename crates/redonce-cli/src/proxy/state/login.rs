@@ -39,7 +39,7 @@ impl Change {
 
     /// The change on a listener that has its own `password`: only that one logs in.
     pub(super) fn past(mut self, password: Option<&Password>) -> Result<Self, Answer> {
-        let Some(password) = password else { return Ok(self) };
+        let Some(password) = password.filter(|_| self.afresh) else { return Ok(self) };
         match self.login.credentials.take() {
             Some((user, given)) if matches!(&*user, "" | "default") && password.is(&given) => {
                 (self.login.lent, self.afresh) = (true, false);

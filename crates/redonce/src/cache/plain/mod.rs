@@ -208,9 +208,15 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Whether it holds a lease that dropping it would give up.
-    pub fn is_loading(&self) -> bool {
-        self.loads.lock().back().is_some_and(|(until, _)| clock::now() < *until)
+    /// Until when it may hold a lease, which dropping it would give up.
+    pub fn loading_until(&self) -> Option<Instant> {
+        self.loads.lock().back().map(|(until, _)| *until)
+    }
+
+    /// Has it read what the connection wrote as `before`.
+    pub fn take_over(&self, before: &Self) {
+        let wrote = *before.wrote_unseen.lock();
+        *self.wrote_unseen.lock() = wrote;
     }
 
     /// Whether `key` is under one of the prefixes.
