@@ -49,7 +49,7 @@ use redonce_core::{
     stream::StreamRead,
     unanswered::{Fate, Price},
 };
-pub(crate) use replicate::has_changed;
+pub(crate) use replicate::{has_changed, is_executed};
 use run::{AttemptCount, Past};
 use sequence::Sequence;
 pub(crate) use sweep::sweep;

@@ -10,8 +10,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use redonce_core::{
     command::{Command, Flags},
-    judge,
-    ledger::{Mode, Proof, RanBatch, native::QUEUED},
+    ledger::{Proof, RanBatch, Reply, native::QUEUED},
     plan::{self, Way},
     resp::{self, Frames},
     session::{BoundRequest, LostBatch},
@@ -20,7 +19,7 @@ use redonce_core::{
 
 use super::{
     Call,
-    attempt::{self, Extras, Request, UNCHECKED, changes_data, not_sent},
+    attempt::{self, Extras, Request, changes_data, not_sent},
 };
 use crate::{
     clock,
@@ -60,7 +59,7 @@ pub(super) fn send<'f>(
         let replies =
             attempt::send(call, node, &Request { extras: Some(&extras), ..request }).await?;
         let is_void =
-            took_nothing(call, &request, &replies) || is_unchecked(call, &request, &replies);
+            took_nothing(call, &request, &replies) || was_refused(call, &request, &replies);
         let Some(ran) = ran_in.get().filter(|_| !is_void) else {
             return Ok(replies);
         };
@@ -276,7 +275,7 @@ pub(crate) fn has_changed(commands: &[Command<'_>], replies: &[Bytes]) -> bool {
 }
 
 /// Whether that reply to `EXEC` says that the transaction ran.
-pub(super) fn is_executed(reply: &Bytes) -> bool {
+pub(crate) fn is_executed(reply: &Bytes) -> bool {
     resp::elements(reply).is_some()
 }
 
@@ -292,14 +291,13 @@ fn took_nothing(call: &Call<'_>, request: &Request<'_>, replies: &Bytes) -> bool
     list.flatten().unwrap_or(Frames(replies.clone())).last().is_some_and(|reply| is_empty(&reply))
 }
 
-/// Whether `reply` says that a group has not run, since it needs a rehearsal.
-fn is_unchecked(call: &Call<'_>, request: &Request<'_>, reply: &Bytes) -> bool {
-    let resp3 = call.pool.env.connector.resp3;
-    matches!(request.way, Way::Group(group) if matches!(group.mode, Mode::Atomic))
-        && matches!(
-            judge::group::<Reason>(request.commands, reply, resp3),
-            Err(Fate::Refused(refusal)) if refusal.error == UNCHECKED
-        )
+/// Whether `request` is a group that was refused before its first command, and so changed nothing.
+fn was_refused(call: &Call<'_>, request: &Request<'_>, replies: &Bytes) -> bool {
+    let (Way::Group(_), [command, ..]) = (request.way, request.commands) else { return false };
+    let Some(first) = resp::elements(replies).and_then(|mut list| list.next()) else {
+        return false;
+    };
+    matches!(Reply::restore(command, first, call.pool.env.connector.resp3), Reply::Refused(_))
 }
 
 fn is_empty(reply: &Bytes) -> bool {

@@ -203,10 +203,7 @@ impl Reservation {
                     self.changed |= ErrorClass::of(error) != ErrorClass::WrongType;
                     pool.router.redirect(error, &server);
                 }
-                let aborted = |reply: &Bytes| {
-                    matches!(reply.first(), Some(b'-' | b'_')) || reply.starts_with(b"*-1")
-                };
-                if body.is_some() && replies.last().is_some_and(aborted) {
+                if body.is_some() && !replies.last().is_some_and(call::is_executed) {
                     self.wrote = wrote_before;
                 } else if writes && call::has_changed(commands, &replies) {
                     server.losses.acknowledged(call::count_writes(commands).max(1), clock::now());

@@ -77,6 +77,18 @@ async fn with_no_replica_a_write_runs_once_and_is_unknown() {
 }
 
 #[tokio::test]
+async fn a_group_that_is_refused_before_it_starts_waits_for_no_replica() {
+    let server = Server::start();
+    let client = client(server.url(), patient);
+    assert_eq!(query(&client.idempotent("order-1"), "INCRBY points 5").await, Ok(5));
+
+    let error = failure(&client.with_replicas(1).idempotent("order-1"), "INCRBY points 6").await;
+
+    assert_ended(&error, Outcome::NotExecuted, Cause::KeyReused);
+    assert_eq!(server.get("points"), 5);
+}
+
+#[tokio::test]
 async fn writes_that_wait_for_a_replica_leave_their_permits_to_reads() {
     let server = Server::start();
     let client = client(server.url(), |it| patient(it).replicas(1).max_in_flight(2).max_waiting(2));
