@@ -9,7 +9,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use redonce_core::{
     command::Command,
     judge,
@@ -19,7 +18,7 @@ use redonce_core::{
     unanswered::{Fate, Price},
 };
 
-use super::{Call, attempt};
+use super::{Call, attempt, wait};
 use crate::{
     clock,
     error::{Cause, Reason, Unanswered},
@@ -31,24 +30,22 @@ use crate::{
 const POLL: Duration = Duration::from_millis(20);
 
 /// An attempt at `WAIT` or `WAITAOF`.
-pub(super) fn run<'f>(
-    call: &'f mut Call<'_>,
-    node: &'f Arc<Node>,
-    command: &'f Command<'f>,
-) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
-    Box::pin(async move {
-        refuse_lost_writes(call)?;
-        let mut borrowed = attempt::borrow_from(call, node).await?;
-        let (started, blocks) = (clock::now(), command.blocks_for().unwrap_or_default());
-        let result = confirm_on(call, &mut borrowed, node, command, blocks).await;
-        call.spent_blocked(started, blocks);
-        let reply = result?;
-        refuse_lost_writes(call)?;
-        if confirms(command, &reply) {
-            call.options.writer.was_told();
-        }
-        Ok(reply)
-    })
+pub(super) async fn run(
+    call: &mut Call<'_>,
+    node: &Arc<Node>,
+    command: &Command<'_>,
+) -> Result<Bytes, Unanswered> {
+    refuse_lost_writes(call)?;
+    let mut borrowed = attempt::borrow_from(call, node).await?;
+    let (started, blocks) = (clock::now(), command.blocks_for().unwrap_or_default());
+    let result = confirm_on(call, &mut borrowed, node, command, blocks).await;
+    call.spent_blocked(started, blocks);
+    let reply = result?;
+    refuse_lost_writes(call)?;
+    if confirms(command, &reply) {
+        call.options.writer.was_told();
+    }
+    Ok(reply)
 }
 
 /// Whether each count in `reply` is as high as `command` asked for.
@@ -77,8 +74,7 @@ async fn confirm_on(
 ) -> Result<Bytes, Fate<Reason>> {
     let (env, proofs, mut request) = (&call.pool.env, node.proofs(), Vec::new());
     let tag = node.server.locator.ledger_tag().unwrap_or_else(|| slot::tag(0));
-    let marker = format!("{}wait:{tag}", env.config.key_prefix());
-    resp::write_command(&mut request, &[b"SET", marker.as_bytes(), b"", b"PX", b"1000"]);
+    node.server.write_marker(&mut request, &tag);
     for proof in &proofs {
         proof.write_audit(&mut request);
     }
@@ -115,21 +111,14 @@ async fn confirm_on(
         let count = count_by_offsets(call, borrowed, command, end).await?;
         return Ok(count.map_or(replies[0].clone(), |count| format!(":{count}\r\n").into()));
     }
-    request.clear();
-    resp::write_command(&mut request, command.args());
-    let exchange = BoundRequest {
-        blocks,
-        deadline: clock::after(call.deadline, blocks),
-        ..call.exchange(&request, 1)
-    };
-    let result = borrowed.block(&exchange, call.given_up()).await;
+    let result = wait::exchange_blocking(call, borrowed, command, false).await;
     match &result {
         Ok(_) => {}
         // Its caller has left, which says nothing of the server.
         Err(Fate::NotRun(reason, _)) if reason.cause == Cause::Closed => {}
         Err(_) => node.server.disconnected(),
     }
-    Ok(result?[0].clone())
+    result
 }
 
 /// What `WAIT` would say, from the offsets in `ROLE`, unless the server refuses that too.

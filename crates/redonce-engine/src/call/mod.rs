@@ -367,11 +367,11 @@ impl<'a> Call<'a> {
         command: &'f Command<'f>,
     ) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
         if command.spec().has(Flags::WAITS) {
-            confirm::run(self, &target.node, command)
+            Box::pin(confirm::run(self, &target.node, command))
         } else if let Some(read) = StreamRead::of(command) {
             Box::pin(stream::read(self, target, command, read))
         } else {
-            wait::run(self, target, command)
+            Box::pin(wait::run(self, target, command))
         }
     }
 

@@ -8,7 +8,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use redonce_core::{
     command::Command,
     ledger,
@@ -16,6 +15,7 @@ use redonce_core::{
     pop::{Pop, SCRIPT},
     resp::{self, ErrorClass},
     session::{BoundRequest, Effect},
+    unanswered::Fate,
 };
 use tokio::sync::SemaphorePermit;
 
@@ -66,32 +66,30 @@ impl From<Box<CallError>> for WaitEnd {
 }
 
 /// An attempt at a command that the server may hold.
-pub(super) fn run<'f>(
-    call: &'f mut Call<'_>,
-    target: &'f Target<'f>,
-    command: &'f Command<'f>,
-) -> BoxFuture<'f, Result<Bytes, Unanswered>> {
-    Box::pin(async move {
-        let (server, started) = (&target.node.server, clock::now());
-        let Some(pop) = Pop::of(command) else { return block(call, target, command).await };
-        let stop = if call.allowed(server).lua {
-            Waiter::new(call, &pop, started).wait(&target.node.pop_limit).await
-        } else {
-            WaitEnd::Refused(None)
-        };
-        let spent = call.spent_blocked(started, pop.timeout);
-        match stop {
-            WaitEnd::Answered(reply) => Ok(reply),
-            WaitEnd::Failed(error) => Err(error.into_fate().into()),
-            WaitEnd::Refused(words) => {
-                if let Some(words) = &words {
-                    call.note_refusal(words);
-                }
-                call.go_bare(server, std::slice::from_ref(command), FallbackReason::Pop)?;
-                block(call, target, &pop.blocking(&pop.time_left(spent))).await
+pub(super) async fn run(
+    call: &mut Call<'_>,
+    target: &Target<'_>,
+    command: &Command<'_>,
+) -> Result<Bytes, Unanswered> {
+    let (server, started) = (&target.node.server, clock::now());
+    let Some(pop) = Pop::of(command) else { return block(call, target, command).await };
+    let stop = if call.allowed(server).lua {
+        Waiter::new(call, &pop, started).wait(&target.node.pop_limit).await
+    } else {
+        WaitEnd::Refused(None)
+    };
+    let spent = call.spent_blocked(started, pop.timeout);
+    match stop {
+        WaitEnd::Answered(reply) => Ok(reply),
+        WaitEnd::Failed(error) => Err(error.into_fate().into()),
+        WaitEnd::Refused(words) => {
+            if let Some(words) = &words {
+                call.note_refusal(words);
             }
+            call.go_bare(server, std::slice::from_ref(command), FallbackReason::Pop)?;
+            block(call, target, &pop.blocking(&pop.time_left(spent))).await
         }
-    })
+    }
 }
 
 /// Sends `command` bare, on a dedicated connection that closes if the call is dropped.
@@ -111,28 +109,15 @@ pub(super) async fn block_on(
     target: &Target<'_>,
     command: &Command<'_>,
 ) -> Result<Bytes, Unanswered> {
-    let blocks = command.blocks_for().unwrap_or_default();
-    let mut request = Vec::new();
-    if target.asking {
-        resp::write_command(&mut request, &[b"ASKING"]);
-    }
-    resp::write_command(&mut request, command.args());
-
     let commands = std::slice::from_ref(command);
     let is_confirmed = call.options.replicas > 0 && attempt::changes_data(command);
     if is_confirmed {
         replicate::prepare(call, &target.node, commands).await?;
     }
     let started = clock::now();
-    let exchange = BoundRequest {
-        effect: if command.is_write() { Effect::Bare } else { Effect::None },
-        blocks,
-        deadline: clock::after(call.deadline, blocks),
-        ..call.exchange(&request, usize::from(target.asking) + 1)
-    };
-    let result = borrowed.block(&exchange, call.given_up()).await;
-    call.spent_blocked(started, blocks);
-    let reply = result?.pop().unwrap_or_default();
+    let result = exchange_blocking(call, borrowed, command, target.asking).await;
+    call.spent_blocked(started, command.blocks_for().unwrap_or_default());
+    let reply = result?;
     if replicate::has_changed(commands, std::slice::from_ref(&reply)) {
         if is_confirmed {
             replicate::confirm_own(call, borrowed, commands).await?;
@@ -140,6 +125,28 @@ pub(super) async fn block_on(
         target.node.server.losses.acknowledged(1, call.latest);
     }
     Ok(reply)
+}
+
+/// Sends a `command` that the server may hold, and waits for that long beyond the call's deadline.
+pub(super) async fn exchange_blocking(
+    call: &Call<'_>,
+    borrowed: &mut Borrowed,
+    command: &Command<'_>,
+    asking: bool,
+) -> Result<Bytes, Fate<Reason>> {
+    let blocks = command.blocks_for().unwrap_or_default();
+    let mut request = Vec::new();
+    if asking {
+        resp::write_command(&mut request, &[b"ASKING"]);
+    }
+    resp::write_command(&mut request, command.args());
+    let exchange = BoundRequest {
+        effect: if command.is_write() { Effect::Bare } else { Effect::None },
+        blocks,
+        deadline: clock::after(call.deadline, blocks),
+        ..call.exchange(&request, usize::from(asking) + 1)
+    };
+    Ok(borrowed.block(&exchange, call.given_up()).await?.pop().unwrap_or_default())
 }
 
 struct Waiter<'w, 'a> {

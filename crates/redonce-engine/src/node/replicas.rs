@@ -236,13 +236,11 @@ impl Replicas {
 
     /// Appends a write that changes nothing of the user's. `tag` leads it to this server.
     pub(crate) fn write_marker(&self, out: &mut Vec<u8>, tag: &str) {
-        let prefix = self.server.env.config.key_prefix();
         if self.marks_in_lua.load(Relaxed) {
-            let key = format!("{prefix}mark:{tag}");
+            let key = format!("{}mark:{tag}", self.server.env.config.key_prefix());
             resp::write_command(out, &[b"EVAL", MARKER.as_bytes(), b"1", key.as_bytes()]);
         } else {
-            let key = format!("{prefix}wait:{tag}");
-            resp::write_command(out, &[b"SET", key.as_bytes(), b"", b"PX", b"1000"]);
+            self.server.write_marker(out, tag);
         }
     }
 
@@ -287,10 +285,7 @@ impl Replicas {
             && let Some(who) = proof.id_request()
         {
             let mut request = Vec::new();
-            who.write(
-                &mut request,
-                format!("{}wait:{tag}", self.server.env.config.key_prefix()).as_bytes(),
-            );
+            who.write(&mut request, self.server.marker_key(tag).as_bytes());
             *identities = self.exchange(link, &request, 1, Duration::ZERO).await?;
         }
         let is_same = identities.iter().any(|identity| proof.was_acknowledged_by(identity));

@@ -151,6 +151,15 @@ impl Server {
         }
     }
 
+    /// Appends a write for a `WAIT` to speak for. `tag` leads it to this server.
+    pub(crate) fn write_marker(&self, out: &mut Vec<u8>, tag: &str) {
+        resp::write_command(out, &[b"SET", self.marker_key(tag).as_bytes(), b"", b"PX", b"1000"]);
+    }
+
+    pub(super) fn marker_key(&self, tag: &str) -> String {
+        format!("{}wait:{tag}", self.env.config.key_prefix())
+    }
+
     /// Appends a `WAIT` that has been sent `repeats` times before, and says how long it blocks. That
     /// is short at first, so that a dead connection is noticed. It doubles, since up to Redis 7.0 each
     /// `WAIT` asks for what was written just before it, which a lagging replica never has in time.
