@@ -36,16 +36,18 @@ struct State {
     ledgers: Vec<(Proof, Tally)>,
     /// The writes that have no ledger, or none that is remembered.
     others: Tally,
-    suspicion: Option<Suspicion>,
+    /// When a connection ended, so that the server may be another since.
+    suspected: Option<Instant>,
 }
 
-/// A reason to think that the server may be another now.
-#[derive(Clone, Copy)]
-struct Suspicion {
-    since: Instant,
-    /// Whether it was out of reach, which is all there is to go by where no ledger has named it.
-    was_away: bool,
-    is_superseded: bool,
+/// What has brought the node to a server again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Reconnected,
+    /// The same after it was out of reach, which is all there is to go by where no ledger has named
+    /// the server.
+    CameBack,
+    Superseded,
 }
 
 impl Losses {
@@ -73,19 +75,18 @@ impl Losses {
 
     /// Notes that a connection has ended.
     pub(crate) fn suspect(&self) {
-        let new = Suspicion { since: clock::now(), was_away: false, is_superseded: false };
-        self.state.lock().suspicion.get_or_insert(new);
+        self.state.lock().suspected.get_or_insert_with(clock::now);
     }
 
     /// Notes that a connection was made, to a server that `was_away` or not.
     pub(crate) fn connected(self: &Arc<Self>, node: impl FnOnce() -> String, was_away: bool) {
-        self.check(node, |suspicion| suspicion.was_away = was_away);
+        self.check(node, if was_away { Occasion::CameBack } else { Occasion::Reconnected });
     }
 
     /// Notes that another server has taken this one's place.
     pub(crate) fn superseded(self: &Arc<Self>, node: impl FnOnce() -> String) {
         self.suspect();
-        self.check(node, |suspicion| suspicion.is_superseded = true);
+        self.check(node, Occasion::Superseded);
     }
 
     /// Deletes the ledgers that were kept for an audit or for replicas, at a shutdown.
@@ -105,67 +106,67 @@ impl Losses {
         join_all(kept.into_iter().map(delete).collect::<Vec<_>>()).await;
     }
 
-    fn check(self: &Arc<Self>, node: impl FnOnce() -> String, amend: impl FnOnce(&mut Suspicion)) {
+    fn check(self: &Arc<Self>, node: impl FnOnce() -> String, occasion: Occasion) {
         let Some(link) = self.link.get().and_then(Weak::upgrade) else { return };
         let mut state = self.state.lock();
-        let Some(mut suspicion) = state.suspicion.take() else { return };
-        amend(&mut suspicion);
-        let is_recent =
-            |tally: &Tally| tally.latest().is_some_and(|it| suspicion.since - it < MEMORY);
+        let Some(suspected) = state.suspected.take() else { return };
+        let is_recent = |tally: &Tally| tally.latest().is_some_and(|it| suspected - it < MEMORY);
         // A ledger that is in use may yet get the late replies of a connection that was given up.
         let is_wanted = |(_, tally): &&(Proof, Tally)| is_recent(tally) || !tally.is_final();
         let ledgers: Vec<_> = state.ledgers.iter().filter(is_wanted).cloned().collect();
         let others = state.others.clone();
         drop(state);
         if is_recent(&others) || ledgers.iter().any(|(_, tally)| is_recent(tally)) {
-            let audit = Audit { link: link.clone(), node: node(), suspicion, ledgers, others };
+            let audit =
+                Audit { link: link.clone(), node: node(), suspected, occasion, ledgers, others };
             link.host.env().spawn_upkeep(audit.run(self.clone()));
         }
     }
 
-    /// Forgets the writes of `audit`, so that a loss is reported once. Says whether it is the first
-    /// to do so with its `others`.
-    fn forget(&self, audit: &mut Audit) -> bool {
+    /// Forgets the writes of `audit`, so that a loss is reported once. Gives those that no other
+    /// audit has taken, each with its ledger's count among the `counts`.
+    fn take<'a>(
+        &self,
+        audit: &'a Audit,
+        counts: Vec<Option<u64>>,
+    ) -> Vec<(&'a Tally, Option<u64>)> {
         let state = &mut *self.state.lock();
-        let has = |ledgers: &[(Proof, Tally)], proof: &Proof| {
-            ledgers.iter().any(|(known, _)| known.key() == proof.key())
-        };
-        audit.ledgers.retain(|(proof, _)| has(&state.ledgers, proof));
-        state.ledgers.retain(|(proof, _)| !has(&audit.ledgers, proof));
-        let is_first = state.others.is_shared_with(&audit.others);
-        if is_first {
-            state.others = Tally::default();
+        let mut taken = Vec::new();
+        for ((proof, tally), count) in audit.ledgers.iter().zip(counts) {
+            if let Some(at) = state.ledgers.iter().position(|(it, _)| it.key() == proof.key()) {
+                state.ledgers.remove(at);
+                taken.push((tally, count));
+            }
         }
-        is_first
+        if state.others.is_shared_with(&audit.others) {
+            state.others = Tally::default();
+            taken.push((&audit.others, None));
+        }
+        taken
     }
 }
 
 struct Audit {
     link: Arc<Link>,
     node: String,
-    suspicion: Suspicion,
+    suspected: Instant,
+    occasion: Occasion,
     ledgers: Vec<(Proof, Tally)>,
     others: Tally,
 }
 
 impl Audit {
     async fn run(mut self, losses: Arc<Losses>) {
-        if !self.suspicion.is_superseded && !self.has_another_server().await {
+        if self.occasion != Occasion::Superseded && !self.has_another_server().await {
             return;
         }
         let reads: Vec<_> = self.ledgers.iter().map(|(proof, _)| self.count_of(proof)).collect();
         let counts = join_all(reads).await;
-        let keys = self.ledgers.iter().map(|(proof, _)| proof.key().to_vec());
-        let counts: Vec<_> = keys.zip(counts).collect();
-
-        let host = self.link.host.clone();
-        let others = losses.forget(&mut self).then_some((&self.others, None));
-        let count_of = |proof: &Proof| counts.iter().find(|(key, _)| key == proof.key())?.1;
-        let ledgers = self.ledgers.iter().map(|(proof, tally)| (tally, count_of(proof)));
-        let since = self.suspicion.since.checked_sub(MEMORY);
-        let shortfall = ledger::shortfall(ledgers.chain(others), since);
+        let tallies = losses.take(&self, counts);
+        let since = self.suspected.checked_sub(MEMORY);
+        let shortfall = ledger::shortfall(tallies.into_iter(), since);
         if shortfall != Shortfall::default() {
-            host.env().observer.writes_lost(self.node, shortfall);
+            self.link.host.env().observer.writes_lost(self.node, shortfall);
         }
     }
 
@@ -173,7 +174,7 @@ impl Audit {
     /// anything left to audit.
     async fn has_another_server(&mut self) -> bool {
         let Some(who) = self.ledgers.iter().find_map(|(proof, _)| proof.id_request()) else {
-            return self.suspicion.was_away;
+            return self.occasion == Occasion::CameBack;
         };
         let (key, mut request) = (self.link.host.new_key(None).unwrap_or_default(), Vec::new());
         who.write(&mut request, &key);
