@@ -322,6 +322,7 @@ impl Unready {
     }
 }
 
-fn says(hello: &Bytes, name: &str, value: &str) -> bool {
+/// Whether the reply to `HELLO` has this `value` under `name`.
+pub(crate) fn says(hello: &Bytes, name: &str, value: &str) -> bool {
     resp::field(hello, name).is_some_and(|field| resp::blob(&field) == Some(value.as_bytes()))
 }

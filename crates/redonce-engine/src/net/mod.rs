@@ -11,6 +11,6 @@ mod tls;
 
 pub(crate) use conn::Conn;
 pub(crate) use credentials::Password;
-pub(crate) use dial::Connector;
+pub(crate) use dial::{Connector, says};
 pub(crate) use race::first_success;
 pub use reread::Reread;

@@ -21,10 +21,10 @@ use redonce_core::{
 use super::{Means, Server};
 use crate::{
     clock,
-    env::Env,
+    env::{Env, Upkeep},
     error::{Cause, Reason},
     link::{Host, Link},
-    net::Conn,
+    net::{Conn, says},
     tracking::Trust,
 };
 
@@ -36,6 +36,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(10);
 pub(crate) struct InvalidationListener {
     pub(crate) link: Arc<Link>,
     host: Arc<ListenerHost>,
+    heartbeat: Upkeep,
 }
 
 /// The listener as its link sees it.
@@ -54,7 +55,6 @@ struct Pulse {
     wanted_until: Instant,
     /// From when on the connection is not to be counted on, unless a heartbeat is answered.
     overdue: Option<Instant>,
-    beating: bool,
     closed: bool,
 }
 
@@ -65,7 +65,6 @@ impl InvalidationListener {
             period: LINGER,
             wanted_until: clock::now(),
             overdue: None,
-            beating: false,
             closed: false,
         };
         let host = Arc::new(ListenerHost {
@@ -73,7 +72,7 @@ impl InvalidationListener {
             pulse: pulse.into(),
             replica: false.into(),
         });
-        Self { link: Link::new(host.clone(), settings), host }
+        Self { link: Link::new(host.clone(), settings), host, heartbeat: Upkeep::default() }
     }
 
     /// Whether the server has not refused to track keys.
@@ -86,20 +85,16 @@ impl InvalidationListener {
     #[cfg_attr(not(feature = "cache"), allow(dead_code))]
     pub(crate) fn trust(&self, period: Duration, now: Instant) -> Option<Arc<Trust>> {
         let server = &self.host.server;
-        if !self.is_allowed() || !server.health.is_good() {
+        let mut pulse = self.host.pulse.lock();
+        if pulse.closed || !self.is_allowed() || !server.health.is_good() {
             return None;
         }
-        let mut pulse = self.host.pulse.lock();
-        let starts = !pulse.closed && !std::mem::replace(&mut pulse.beating, true);
         (pulse.period, pulse.wanted_until) = (pulse.period.min(period), now + LINGER);
-        let is_sound = !pulse.closed && pulse.overdue.is_none_or(|overdue| now < overdue);
-        let trust = is_sound.then(|| pulse.trust.clone());
-        drop(pulse);
-        if starts {
-            let heartbeat = Heartbeat { host: self.host.clone(), link: self.link.clone() };
-            server.env.spawn_upkeep(heartbeat.run());
-        }
-        trust
+        self.heartbeat.ensure(&server.env, || {
+            pulse.overdue = None;
+            self.host.clone().beat(self.link.clone())
+        });
+        pulse.overdue.is_none_or(|overdue| now < overdue).then(|| pulse.trust.clone())
     }
 
     /// Ends the copies of what was read so far, since the server may no longer own those keys.
@@ -119,32 +114,23 @@ impl ListenerHost {
         old.end();
         self.server.presence.doubt();
     }
-}
 
-/// The task that shows the connection to be alive. It is started again if its runtime goes.
-struct Heartbeat {
-    host: Arc<ListenerHost>,
-    link: Arc<Link>,
-}
-
-impl Heartbeat {
-    async fn run(self) {
-        let (host, server) = (&self.host, &self.host.server);
+    /// Shows that the connection of `link` is alive, for as long as that is wanted.
+    async fn beat(self: Arc<Self>, link: Arc<Link>) {
         while let Some((trust, period, sent)) = self.begin_beat() {
             // No ACL forbids `HELLO`, and it shows a primary that has become a replica.
-            let hello = self.link.ask(Kind::Read, false, b"*1\r\n$5\r\nHELLO\r\n").await;
-            host.pulse.lock().overdue = hello.is_err().then_some(sent);
-            let role = hello.as_ref().ok().and_then(|hello| resp::field(hello, "role"));
-            if role.is_some_and(|it| resp::blob(&it) == Some(b"replica"))
-                && !host.replica.load(Relaxed)
+            let hello = link.ask(Kind::Read, false, b"*1\r\n$5\r\nHELLO\r\n").await;
+            self.pulse.lock().overdue = hello.is_err().then_some(sent);
+            if hello.as_ref().is_ok_and(|hello| says(hello, "role", "replica"))
+                && !self.replica.load(Relaxed)
             {
-                host.distrust();
-                self.link.supersede();
-                server.locator.suspect();
+                self.distrust();
+                link.supersede();
+                self.server.locator.suspect();
             } else if hello.is_ok() {
                 trust.hear(sent);
-                if server.presence.is_doubted() {
-                    self.ask_if_serving().await;
+                if self.server.presence.is_doubted() {
+                    self.ask_if_serving(&link).await;
                 }
             }
             tokio::time::sleep(LEAST_PAUSE).await;
@@ -153,31 +139,24 @@ impl Heartbeat {
     }
 
     /// A server that is loading or busy answers `HELLO` too, and refuses `PING`.
-    async fn ask_if_serving(&self) {
+    async fn ask_if_serving(&self, link: &Arc<Link>) {
         let sent = clock::now();
-        let pong = self.link.ask(Kind::Read, false, b"*1\r\n$4\r\nPING\r\n").await;
+        let pong = link.ask(Kind::Read, false, b"*1\r\n$4\r\nPING\r\n").await;
         if pong.is_ok_and(|pong| judge::passing_error(&pong, true).is_none()) {
-            self.host.server.presence.served(sent);
+            self.server.presence.served(sent);
         }
     }
 
     fn begin_beat(&self) -> Option<(Arc<Trust>, Duration, Instant)> {
-        let (server, now) = (&self.host.server, clock::now());
+        let (server, now) = (&self.server, clock::now());
         let is_over =
             server.refusals.now().has(Means::Tracking) || server.env.closing.is_cancelled();
-        let pulse = &mut *self.host.pulse.lock();
+        let pulse = &mut *self.pulse.lock();
         if is_over || pulse.closed || pulse.wanted_until <= now {
             return None;
         }
         pulse.overdue.get_or_insert(now + 2 * pulse.period);
         Some((pulse.trust.clone(), pulse.period, now))
-    }
-}
-
-impl Drop for Heartbeat {
-    fn drop(&mut self) {
-        let pulse = &mut *self.host.pulse.lock();
-        (pulse.beating, pulse.overdue) = (false, None);
     }
 }
 

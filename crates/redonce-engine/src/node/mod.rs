@@ -33,7 +33,6 @@ pub(crate) use pop_limit::PopLimit;
 use redonce_core::{
     judge::outage::Scope,
     ledger::{Guard, Proof},
-    resp,
     session::{self, Kind},
 };
 pub(crate) use refusals::Means;
@@ -46,6 +45,7 @@ use crate::{
     env::{Env, Upkeep},
     error::Unanswered,
     link::Link,
+    net::says,
 };
 
 /// The least time between two looks for a new primary: while writes wait for one, and otherwise.
@@ -130,10 +130,8 @@ impl Node {
 
     /// Whether the server says so, on the main connection.
     pub(crate) async fn is_replica(&self) -> bool {
-        let Ok(hello) = self.link.ask(Kind::Read, false, b"*1\r\n$5\r\nHELLO\r\n").await else {
-            return false;
-        };
-        resp::field(&hello, "role").is_some_and(|role| resp::blob(&role) == Some(b"replica"))
+        let hello = self.link.ask(Kind::Read, false, b"*1\r\n$5\r\nHELLO\r\n").await;
+        hello.is_ok_and(|hello| says(&hello, "role", "replica"))
     }
 
     /// Leaves a replica once the node's address leads to a primary. Until then, a replica is better
