@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use redonce_core::{
     command::{Command, Flags},
-    resp::{self, ErrorClass, write_bulk},
+    resp::{self, ErrorClass, Frames, write_bulk},
 };
 
 use super::{Call, CommandResult, check, overall, sequence, work::Destination};
@@ -21,8 +21,12 @@ use crate::{
 /// How often a command that can do without a node looks whether that node has turned out to be down.
 const DOWN_CHECK: Duration = Duration::from_millis(20);
 
-/// What one command became: for each part, its place among all parts and the positions of its keys.
-type Parts = Vec<(usize, Vec<usize>)>;
+/// A command, or its part for one slot.
+struct Piece<'c> {
+    command: Command<'c>,
+    /// Where the keys of a part stand among those of the whole.
+    positions: Vec<usize>,
+}
 
 pub(super) async fn run(
     call: &mut Call<'_>,
@@ -53,25 +57,25 @@ pub(super) async fn run(
 }
 
 async fn by_node(call: &mut Call<'_>, commands: &[Command<'_>]) -> Vec<CommandResult> {
-    let mut pieces = Vec::new();
-    let splits: Vec<_> = commands.iter().map(|command| split(command, &mut pieces)).collect();
+    let splits: Vec<_> = commands.iter().map(split).collect();
 
     // One sequence a node. All pieces of a slot are in the same one, so each key keeps its order.
     let router = &call.pool.router;
     let mut owners = BTreeMap::new();
     let mut groups: BTreeMap<usize, (Vec<usize>, Vec<Command<'_>>)> = BTreeMap::new();
-    for (place, piece) in pieces.iter().enumerate() {
-        let owner = owners.entry(piece.keys().next().map(slot)).or_insert_with_key(|&slot| {
-            router.primary_now(slot).map_or(0, |node| Arc::as_ptr(&node).addr())
-        });
+    for (place, piece) in splits.iter().flatten().enumerate() {
+        let owner =
+            owners.entry(piece.command.keys().next().map(slot)).or_insert_with_key(|&slot| {
+                router.primary_now(slot).map_or(0, |node| Arc::as_ptr(&node).addr())
+            });
         let (places, group) = groups.entry(*owner).or_default();
         places.push(place);
-        group.push(piece.clone());
+        group.push(piece.command.clone());
     }
     let run = async |(places, group): (Vec<usize>, Vec<Command<'_>>)| {
         let (mut part, mut answers) = (call.fork(), vec![None; group.len()]);
         sequence::run(&mut part, &group, &mut answers, None).await;
-        (places.into_iter().zip(answers.into_iter().flatten()), part)
+        (places.into_iter().zip(answers), part)
     };
     let mut answers = BTreeMap::new();
     for (got, part) in join_all(groups.into_values().map(run)).await {
@@ -80,12 +84,11 @@ async fn by_node(call: &mut Call<'_>, commands: &[Command<'_>]) -> Vec<CommandRe
             (call.blocked | part.blocked, call.deadline.max(part.deadline));
     }
 
-    let gather = |(command, parts): (&Command<'_>, Parts)| {
-        let (places, positions): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        let answers = places.iter().filter_map(|place| answers.remove(place)).collect();
-        merge(command, answers, &positions)
+    let mut answers = answers.into_values();
+    let gather = |(command, pieces): (_, &Vec<Piece<'_>>)| {
+        merge(command, answers.by_ref().take(pieces.len()).flatten().collect(), pieces)
     };
-    commands.iter().zip(splits).map(gather).collect()
+    commands.iter().zip(&splits).map(gather).collect()
 }
 
 async fn on_every_node(call: &Call<'_>, command: &Command<'_>) -> CommandResult {
@@ -180,22 +183,19 @@ async fn scan(call: &Call<'_>, command: &Command<'_>) -> CommandResult {
     Ok(out.into())
 }
 
-/// Appends the pieces of `command`: one for each slot if it can be split, else itself.
-fn split<'c>(command: &Command<'c>, pieces: &mut Vec<Command<'c>>) -> Parts {
+/// One piece for each slot if `command` can be split, else itself.
+fn split<'c>(command: &Command<'c>) -> Vec<Piece<'c>> {
     let args = command.args();
     if !command.spec().has(Flags::SPLITS) || args.len() <= 2 {
-        pieces.push(command.clone());
-        return vec![(pieces.len() - 1, Vec::new())];
+        return vec![Piece { command: command.clone(), positions: Vec::new() }];
     }
     let mut by_slot: BTreeMap<u16, Vec<usize>> = BTreeMap::new();
     for (position, key) in args[1..].iter().enumerate() {
         by_slot.entry(slot(key)).or_default().push(position);
     }
-    let piece = |positions: Vec<usize>| {
-        pieces.push(Command::new(
-            [args[0]].into_iter().chain(positions.iter().map(|at| args[at + 1])),
-        ));
-        (pieces.len() - 1, positions)
+    let piece = |positions: Vec<usize>| Piece {
+        command: Command::new([args[0]].into_iter().chain(positions.iter().map(|at| args[at + 1]))),
+        positions,
     };
     by_slot.into_values().map(piece).collect()
 }
@@ -204,7 +204,7 @@ fn split<'c>(command: &Command<'c>, pieces: &mut Vec<Command<'c>>) -> Parts {
 fn merge(
     command: &Command<'_>,
     answers: Vec<CommandResult>,
-    positions: &[Vec<usize>],
+    pieces: &[Piece<'_>],
 ) -> CommandResult {
     if let Some(error) = overall(&vec![command.clone(); answers.len()], &answers) {
         return Err(Box::new(error));
@@ -229,39 +229,39 @@ fn merge(
     }
     let numbers = replies.iter().filter_map(|reply| resp::integer(reply));
     let lists = replies.iter().filter_map(resp::elements);
-    let integer = |number: Option<i64>| Bytes::from(format!(":{}\r\n", number.unwrap_or(0)));
+
     let items: Vec<Bytes> = match command.spec().name {
         "del" | "exists" | "unlink" | "touch" | "dbsize" => {
-            return Ok(integer(Some(numbers.sum())));
+            return Ok(integer(numbers.sum()));
         }
         "randomkey" => return Ok(fastrand::choice(&replies).cloned().unwrap_or(first)),
-        "wait" => return Ok(integer(numbers.min())),
+        "wait" => return Ok(integer(numbers.min().unwrap_or(0))),
         "keys" | "pubsub|shardchannels" => lists.flatten().collect(),
-        "pubsub|shardnumsub" => {
-            // Each channel's name, and then its count.
-            let rows: Vec<Vec<_>> = lists.map(Iterator::collect).collect();
-            let sum = |at: usize| {
-                rows.iter().filter_map(|row| row.get(at)).filter_map(|it| resp::integer(it)).sum()
-            };
-            let item = |(at, name): (usize, &Bytes)| match at % 2 {
-                0 => name.clone(),
-                _ => integer(Some(sum(at))),
-            };
-            rows.iter().take(1).flatten().enumerate().map(item).collect()
-        }
+        "pubsub|shardnumsub" => by_column(lists, i64::saturating_add),
         "mget" => {
-            let placed: BTreeMap<_, _> = positions.iter().flatten().zip(lists.flatten()).collect();
+            let placed: BTreeMap<_, _> =
+                pieces.iter().flat_map(|it| &it.positions).zip(lists.flatten()).collect();
             placed.into_values().collect()
         }
-        "script|exists" | "waitaof" => {
-            let rows: Vec<Vec<_>> =
-                lists.map(|list| list.filter_map(|item| resp::integer(&item)).collect()).collect();
-            let width = rows.first().map_or(0, Vec::len);
-            (0..width)
-                .map(|at| integer(rows.iter().filter_map(|row| row.get(at).copied()).min()))
-                .collect()
-        }
+        "script|exists" | "waitaof" => by_column(lists, i64::min),
         _ => return Ok(first),
     };
     Ok(resp::array(&items))
+}
+
+/// The first of `lists`, where each number is combined with those at its place in the others.
+fn by_column(mut lists: impl Iterator<Item = Frames>, combine: fn(i64, i64) -> i64) -> Vec<Bytes> {
+    let mut merged: Vec<_> = lists.next().into_iter().flatten().collect();
+    for list in lists {
+        for (kept, item) in merged.iter_mut().zip(list) {
+            if let (Some(a), Some(b)) = (resp::integer(kept), resp::integer(&item)) {
+                *kept = integer(combine(a, b));
+            }
+        }
+    }
+    merged
+}
+
+fn integer(number: i64) -> Bytes {
+    format!(":{number}\r\n").into()
 }
