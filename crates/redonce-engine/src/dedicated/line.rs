@@ -14,6 +14,7 @@ use crate::{
     clock,
     error::{CallError, Cause, Reason},
     handle::Handle,
+    link::BoundLink,
     node::Borrowed,
 };
 
@@ -23,6 +24,8 @@ const TICK: Duration = Duration::from_millis(500);
 /// It ends when it breaks, when it leaves a request unanswered, and when its server is replaced.
 /// Only its owner can tell a reply from a push, so the owner calls [`answered`](Self::answered).
 pub(super) struct Line<T> {
+    link: Box<BoundLink>,
+    /// Keeps the connection's place in its pool.
     pub(super) borrowed: Borrowed,
     pub(super) client: Handle,
     /// The requests that wait for their reply. `None` is one whose reply nobody wants.
@@ -43,10 +46,10 @@ impl<T> Line<T> {
         patience: Duration,
     ) -> Result<Self, Box<CallError>> {
         let mut borrowed = client.call().borrow(key.as_deref()).await?;
-        if let Some(link) = borrowed.link() {
-            link.listen(patience);
-        }
+        let mut link = borrowed.take_link().expect("it was borrowed just now");
+        link.listen(patience);
         Ok(Self {
+            link,
             borrowed,
             asked: VecDeque::new(),
             heard: clock::now(),
@@ -59,9 +62,7 @@ impl<T> Line<T> {
     /// Queues a request, which is written when the line is next polled.
     pub(super) fn ask(&mut self, args: &[&[u8]], purpose: Option<T>) {
         self.asked.push_back(purpose);
-        if let Some(link) = self.borrowed.link() {
-            link.submit_listening(args);
-        }
+        self.link.submit_listening(args);
     }
 
     pub(super) fn is_answered(&self) -> bool {
@@ -80,9 +81,7 @@ impl<T> Line<T> {
 
     /// Notes that the last frame was a reply, and says what for.
     pub(super) fn answered(&mut self) -> Option<T> {
-        if let Some(link) = self.borrowed.link() {
-            link.handle_answer();
-        }
+        self.link.handle_answer();
         self.asked.pop_front().flatten()
     }
 
@@ -93,19 +92,18 @@ impl<T> Line<T> {
                 return Poll::Ready(Err(Cause::Closed.into()));
             }
             // Before each frame, since a replaced primary may go on publishing.
-            let is_current = self.borrowed.is_current();
-            let Some(link) = self.borrowed.link().filter(|_| is_current) else {
+            if !self.borrowed.is_current() {
                 let reason = Reason::new(Cause::ConnectionLost, "its server was replaced");
                 return Poll::Ready(Err(reason));
-            };
+            }
             // In RESP2 the server takes no `AUTH` from a subscriber.
             if self.client.pool.env.connector.resp3
-                && let Some(login) = link.conn().and_then(|conn| conn.renewal(cx))
+                && let Some(login) = self.link.conn().and_then(|conn| conn.renewal(cx))
             {
                 self.ask(&login.auth(), None);
                 continue;
             }
-            if let Poll::Ready(frame) = link.poll_frame(cx) {
+            if let Poll::Ready(frame) = self.link.poll_frame(cx) {
                 self.heard = clock::now();
                 return Poll::Ready(frame);
             }

@@ -76,10 +76,9 @@ impl Borrowed {
         self.generation == *self.server().generation.borrow()
     }
 
-    /// For a borrower that listens to the server. The connection is closed afterwards.
-    pub(crate) fn link(&mut self) -> Option<&mut BoundLink> {
-        self.clean = false;
-        self.link.as_deref_mut()
+    /// For a borrower that listens to the server. The connection does not go back to the pool.
+    pub(crate) fn take_link(&mut self) -> Option<Box<BoundLink>> {
+        self.link.take()
     }
 
     /// After a failure, or if this future is dropped, the connection is closed and every later
