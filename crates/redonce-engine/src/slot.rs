@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 
 pub(crate) const SLOTS: usize = 16_384;
+/// Each slot has a number up to this one that hashes to it.
+const LARGEST_TAG: u32 = 109_757;
 
 /// The slot of `key`: that of its hash tag, if it has one that is not empty.
 pub fn slot(key: &[u8]) -> u16 {
@@ -21,15 +23,9 @@ pub fn slot(key: &[u8]) -> u16 {
 /// It is part of stored keys, so it can't change.
 pub fn tag(slot: u16) -> String {
     static LEAST: LazyLock<Vec<u32>> = LazyLock::new(|| {
-        let (mut least, mut missing) = (vec![u32::MAX; SLOTS], SLOTS);
-        for number in 0u32.. {
-            let found = &mut least[usize::from(self::slot(number.to_string().as_bytes()))];
-            if *found == u32::MAX {
-                (*found, missing) = (number, missing - 1);
-                if missing == 0 {
-                    break;
-                }
-            }
+        let mut least = vec![0; SLOTS];
+        for number in (0..=LARGEST_TAG).rev() {
+            least[usize::from(self::slot(number.to_string().as_bytes()))] = number;
         }
         least
     });
