@@ -8,7 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -63,19 +63,20 @@ impl Topology {
     }
 
     /// Strikes the primary that has `key`, and returns it once its replica has taken over.
-    fn fail_over(&self, key: &str, blow: Blow) -> usize {
+    async fn fail_over(&self, key: &str, blow: Blow) -> usize {
         let victim = match self {
             Self::Sentinels(set_up) => set_up.primary(),
             Self::Cluster(cluster) => cluster.owner(cluster.slot(key)),
         };
         let Member { server, relay, .. } = &self.members()[victim];
-        let began = Instant::now();
         let slot = server.try_query::<u16>(&format!("CLUSTER KEYSLOT {key}")).unwrap_or(0);
         // A sentinel may have it connect anew, long after a failover.
-        let replica = std::iter::repeat_with(|| server.info("slave0"))
-            .take_while(|_| began.elapsed() < AGES)
-            .find_map(|replica| replica.filter(|it| it.contains("state=online")))
-            .expect("it has a replica");
+        let mut replica = String::new();
+        eventually("it has a replica", || {
+            replica = server.info("slave0").unwrap_or_default();
+            replica.contains("state=online")
+        })
+        .await;
         let is_its_replica = |it: &&Member| {
             replica.contains(&format!("port={},", it.relay.addr().port()))
                 || replica.contains(&format!("port={},", it.server.addr().port()))
@@ -86,17 +87,17 @@ impl Topology {
             Blow::Freeze => server.freeze(),
             Blow::CutOff => {
                 relay.cut_off_replicas();
-                std::thread::sleep(2 * LAG);
+                tokio::time::sleep(2 * LAG).await;
                 match self {
                     Self::Sentinels(set_up) => set_up.sentinels()[2].run("SENTINEL FAILOVER main"),
                     Self::Cluster(_) => replica.server.run("CLUSTER FAILOVER FORCE"),
                 }
             }
         }
-        match self {
+        meanwhile(|| match self {
             Self::Sentinels(set_up) => set_up.await_failover(victim),
             Self::Cluster(cluster) => cluster.await_failover(slot, victim),
-        };
+        });
         victim
     }
 
@@ -203,7 +204,7 @@ async fn endure(topology: Topology, replicas: u32) {
         load.acknowledges(800).await;
 
         let mut events = client.events();
-        let victim = meanwhile(|| topology.fail_over(&list(round as u64), blow));
+        let victim = topology.fail_over(&list(round as u64), blow).await;
         let changed =
             async { while events.next().await.unwrap().kind != EventKind::PrimaryChanged {} };
         tokio::time::timeout(AGES, changed).await.expect("the client has left the old primary");
