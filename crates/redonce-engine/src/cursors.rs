@@ -6,7 +6,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    hash::{BuildHasher, Hash, RandomState},
+    hash::{BuildHasher, RandomState},
 };
 
 use parking_lot::Mutex;
@@ -43,7 +43,7 @@ impl Cursors {
         run_id: Option<&[u8]>,
         reconnects: u64,
     ) -> Process {
-        let process = Process(self.hash((&address, run_id)));
+        let process = Process(self.hasher.hash_one((&address, run_id)));
         let (noted_at, processes) = &mut *self.processes.lock();
         if std::mem::replace(noted_at, reconnects) != reconnects {
             processes.clear();
@@ -58,17 +58,13 @@ impl Cursors {
         if given.len() == MAX_SCANS {
             given.pop_front();
         }
-        given.push_back((self.hash((key, cursor)), process));
+        given.push_back((self.hasher.hash_one((key, cursor)), process));
     }
 
     /// Forgets a cursor that has come back, and says who gave it out.
     pub(crate) fn take(&self, key: Option<&[u8]>, cursor: &[u8]) -> Option<Process> {
-        let (mut given, wanted) = (self.given.lock(), self.hash((key, cursor)));
+        let (mut given, wanted) = (self.given.lock(), self.hasher.hash_one((key, cursor)));
         let at = given.iter().position(|(hash, _)| *hash == wanted)?;
         given.remove(at).map(|(_, process)| process)
-    }
-
-    fn hash(&self, value: impl Hash) -> u64 {
-        self.hasher.hash_one(value)
     }
 }

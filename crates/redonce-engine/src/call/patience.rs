@@ -101,7 +101,7 @@ async fn wait_in_line(
     let (server, env, last_moment) = (&*node.server, &call.pool.env, last_moment(call));
     let next = async {
         let Some(turn) = turn else {
-            return Some(outage.clone().turn(server.outages.seat(env)?).await);
+            return server.outages.line_up(outage, env).await;
         };
         outage.pause(probe_at.unwrap_or(last_moment)).await;
         Some(turn)

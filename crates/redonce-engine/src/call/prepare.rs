@@ -127,10 +127,8 @@ pub(super) async fn no_script(call: &mut Call<'_>, command: &Command<'_>) -> Com
 
 /// Whether the sources of scripts are wanted. They are no use where writes go bare anyway.
 pub(super) fn learns_scripts(call: &Call<'_>) -> bool {
-    let home = call.pool.router.home_node();
-    call.pool.env.settings.learn_scripts
-        && call.allowed(&home.server).lua
-        && !home.server.handshake.hangs_up()
+    let home = call.pool.router.home();
+    call.pool.env.settings.learn_scripts && call.allowed(home).lua && !home.handshake.hangs_up()
 }
 
 /// The answer to a command whose reply is [`Flags::OVERHEARD`].
@@ -177,17 +175,15 @@ async fn draw_again(call: &mut Call<'_>, mut drawn: Bytes, own: &OwnKeys<'_>) ->
         }
         drawn = call.inquire(slot, &[b"RANDOMKEY"]).await?;
     }
-    let mut cursor = b"0".to_vec();
-    loop {
+    let mut next = Some(Bytes::from_static(b"0"));
+    while let Some(cursor) = next {
         let page = call.inquire(slot, &[b"SCAN", &cursor, b"COUNT", b"1000"]).await?;
-        let mut parts = resp::elements(&page).into_iter().flatten();
-        cursor = parts.next().and_then(|it| resp::blob(&it).map(Vec::from)).unwrap_or_default();
-        let mut keys = parts.next().and_then(|keys| resp::elements(&keys)).into_iter().flatten();
-        if let Some(key) = keys.find(|key| !is_ours(key)) {
+        let keys = resp::elements(&page).and_then(|mut parts| resp::elements(&parts.nth(1)?));
+        if let Some(key) = keys.into_iter().flatten().find(|key| !is_ours(key)) {
             return Ok(key);
-        } else if matches!(&cursor[..], b"0" | b"") {
-            let nil = if call.pool.env.connector.resp3 { "_\r\n" } else { "$-1\r\n" };
-            return Ok(nil.into());
         }
+        next = scan::next_cursor(&page);
     }
+    let nil = if call.pool.env.connector.resp3 { "_\r\n" } else { "$-1\r\n" };
+    Ok(nil.into())
 }

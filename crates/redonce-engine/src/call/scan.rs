@@ -68,7 +68,7 @@ async fn process(call: &mut Call<'_>, slot: Option<u16>) -> Result<Process, Box<
 }
 
 /// The cursor in a page that is not the last.
-fn next_cursor(page: &Bytes) -> Option<Bytes> {
+pub(super) fn next_cursor(page: &Bytes) -> Option<Bytes> {
     let cursor = resp::elements(page)?.next()?;
     resp::blob(&cursor).filter(|it| *it != b"0").map(|it| cursor.slice_ref(it))
 }

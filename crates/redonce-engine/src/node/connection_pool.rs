@@ -1,6 +1,7 @@
 //! A node's dedicated connections: lent to one borrower at a time, and kept ready between.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     task::{Context, Waker},
     time::Instant,
@@ -30,7 +31,7 @@ pub(crate) struct ConnectionPool {
     server: Arc<Server>,
     limiter: Limiter,
     /// The most recently used last. `None` once closed.
-    idle: Mutex<Option<Vec<Idle>>>,
+    idle: Mutex<Option<VecDeque<Idle>>>,
     upkeep: Upkeep,
 }
 
@@ -59,7 +60,7 @@ impl ConnectionPool {
         Arc::new(Self {
             server,
             limiter,
-            idle: Mutex::new(Some(Vec::new())),
+            idle: Mutex::new(Some(VecDeque::new())),
             upkeep: Upkeep::default(),
         })
     }
@@ -101,7 +102,7 @@ impl ConnectionPool {
     /// A connection, and whether the server has just answered on it. One under test is off the
     /// pool, so if this future is dropped it is closed.
     async fn ready_conn(&self, test: bool) -> Result<(Conn, bool), Reason> {
-        while let Some(Idle { conn, .. }) = self.take(Vec::pop) {
+        while let Some(Idle { conn, .. }) = self.take(VecDeque::pop_back) {
             let ready = if test { self.ping(conn).await } else { Some(conn) };
             if let Some(conn) = ready {
                 return Ok((conn, test));
@@ -114,7 +115,7 @@ impl ConnectionPool {
         Ok((self.dial().await?, true))
     }
 
-    fn take(&self, mut pick: impl FnMut(&mut Vec<Idle>) -> Option<Idle>) -> Option<Idle> {
+    fn take(&self, mut pick: impl FnMut(&mut VecDeque<Idle>) -> Option<Idle>) -> Option<Idle> {
         loop {
             let mut idle = pick(self.idle.lock().as_mut()?)?;
             let is_current = idle.generation == *self.server.generation.borrow()
@@ -130,7 +131,7 @@ impl ConnectionPool {
         if let Some(idle) =
             self.idle.lock().as_mut().filter(|idle| idle.len() < env.settings.max_idle as usize)
         {
-            idle.push(Idle { conn, generation, _counted: env.observer.idle.hold() });
+            idle.push_back(Idle { conn, generation, _counted: env.observer.idle.hold() });
         }
     }
 
@@ -156,7 +157,7 @@ impl ConnectionPool {
         let settings = &self.server.env.settings;
         for _ in 0..settings.min_idle {
             let Some(_permit) = self.limiter.try_enter(1) else { break };
-            let idle = self.idle.lock().as_ref().map_or(usize::MAX, Vec::len);
+            let idle = self.idle.lock().as_ref().map_or(usize::MAX, VecDeque::len);
             if idle >= settings.min_idle as usize
                 || idle + self.limiter.in_use() > settings.max_connections as usize
             {
@@ -169,11 +170,13 @@ impl ConnectionPool {
     }
 
     async fn test_idle(&self) {
-        let count = self.idle.lock().as_ref().map_or(0, Vec::len);
+        let count = self.idle.lock().as_ref().map_or(0, VecDeque::len);
         for _ in 0..count {
             let Some(_permit) = self.limiter.try_enter(1) else { return };
-            let oldest = |idle: &mut Vec<Idle>| (!idle.is_empty()).then(|| idle.remove(0));
-            let Some(Idle { conn, generation, .. }) = self.take(oldest) else { return };
+
+            let Some(Idle { conn, generation, .. }) = self.take(VecDeque::pop_front) else {
+                return;
+            };
             if let Some(conn) = self.ping(conn).await {
                 self.put(conn, generation);
             }

@@ -49,17 +49,13 @@ pub(crate) struct Outage {
     over: CancellationToken,
 }
 
-/// One of a node's `max_waiting` places.
-pub(crate) struct WaitingPlace {
-    _place: OwnedSemaphorePermit,
-    _counted: Held,
-}
-
 /// The first place in an outage's line.
 pub(crate) struct ProbeTurn {
     pub(crate) outage: Arc<Outage>,
     _first: OwnedMutexGuard<()>,
-    _seat: WaitingPlace,
+    /// One of its node's `max_waiting` places.
+    _place: OwnedSemaphorePermit,
+    _counted: Held,
 }
 
 impl Outages {
@@ -120,10 +116,12 @@ impl Outages {
         self.any.store(current.iter().any(Option::is_some), Relaxed);
     }
 
-    /// A place to wait in, if one is free.
-    pub(crate) fn seat(&self, env: &Env) -> Option<WaitingPlace> {
+    /// Waits until those who came before have gone on, unless there is no place to wait in.
+    pub(crate) async fn line_up(&self, outage: &Arc<Outage>, env: &Env) -> Option<ProbeTurn> {
         let _place = self.places.clone().try_acquire_owned().ok()?;
-        Some(WaitingPlace { _place, _counted: env.observer.waiting.hold() })
+        let _counted = env.observer.waiting.hold();
+        let _first = outage.line.clone().lock_owned().await;
+        Some(ProbeTurn { outage: outage.clone(), _first, _place, _counted })
     }
 }
 
@@ -143,11 +141,6 @@ impl Outage {
     /// When to ask again, unless a probe is due.
     pub(crate) fn poll_probe(&self, needs_rest: bool) -> Option<Instant> {
         self.clock.lock().poll_probe(needs_rest, clock::now())
-    }
-
-    /// Waits until those who came before have gone on.
-    pub(crate) async fn turn(self: Arc<Self>, seat: WaitingPlace) -> ProbeTurn {
-        ProbeTurn { _first: self.line.clone().lock_owned().await, _seat: seat, outage: self }
     }
 
     /// Waits until `time`, or until the outage is over.

@@ -10,9 +10,6 @@ use redonce_core::ledger::Refusal;
 
 use crate::clock;
 
-/// How long a refusal stands, before the server is asked again.
-const SUSPENSION: Duration = Duration::from_secs(30);
-
 /// What a server may refuse, by its ACL or by what it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Means {
@@ -84,19 +81,9 @@ impl Refusals {
         last.flatten().map(|(refusal, _)| refusal)
     }
 
-    /// Suspends `means`, and says whether the refusal differs from the last. `None` if it was
-    /// suspended already.
-    pub(super) fn suspend(&self, means: Means, refusal: &Refusal) -> Option<bool> {
-        self.suspend_for(means, refusal, SUSPENSION)
-    }
-
-    /// The same for another `time` than usual.
-    pub(super) fn suspend_for(
-        &self,
-        means: Means,
-        refusal: &Refusal,
-        time: Duration,
-    ) -> Option<bool> {
+    /// Suspends `means` for some `time`, and says whether the refusal differs from the last. `None`
+    /// if it was suspended already.
+    pub(super) fn suspend(&self, means: Means, refusal: &Refusal, time: Duration) -> Option<bool> {
         let (mut last, now) = (self.last.lock(), clock::now());
         let before = last[means as usize].replace((refusal.clone(), now + time));
         self.any.fetch_or(1 << means as u8, Relaxed);

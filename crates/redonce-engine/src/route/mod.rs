@@ -73,10 +73,6 @@ impl Router {
         &self.home.server
     }
 
-    pub(crate) fn home_node(&self) -> &Node {
-        &self.home
-    }
-
     /// The primary for `slot`, or any for none, if that is known without asking.
     #[inline]
     pub(crate) fn primary_now(&self, slot: Option<u16>) -> Option<Cow<'_, Arc<Node>>> {

@@ -4,7 +4,7 @@ use std::{collections::HashSet, convert::Infallible, future::poll_fn, sync::Arc,
 
 use bytes::Bytes;
 use redonce_core::{
-    backoff::Backoff,
+    backoff::{Backoff, Jitter},
     ledger::plain_text,
     resp::{self, ErrorClass, Frames},
     sentinel::Report,
@@ -21,6 +21,10 @@ use crate::{
 
 /// How often a sentinel that has announced nothing is asked again.
 const POLL: Duration = Duration::from_secs(2);
+/// The pace while a sentinel can't be asked.
+const PACE: Backoff = Backoff::exponential(Duration::from_millis(100))
+    .cap(Duration::from_secs(1))
+    .jitter(Jitter::Equal);
 
 /// A sentinel's address, and its report or why it gave none.
 pub(super) type News = (Address, Result<Report<Address>, Reason>);
@@ -36,16 +40,15 @@ pub(super) struct ReportSource {
 impl ReportSource {
     /// Sends news until it is dropped.
     pub(super) async fn listen(self) {
-        let pace = Backoff::default().cap(Duration::from_secs(1));
-        let mut delays = pace.clone();
+        let mut delays = PACE;
         loop {
-            let Err(reason) = self.listen_until_lost(|| delays = pace.clone()).await;
+            let Err(reason) = self.listen_until_lost(&mut delays).await;
             let _ = self.news.send((self.address.clone(), Err(reason))).await;
             tokio::time::sleep(delays.next().unwrap_or_default()).await;
         }
     }
 
-    async fn listen_until_lost(&self, mut heard: impl FnMut()) -> Result<Infallible, Reason> {
+    async fn listen_until_lost(&self, delays: &mut Backoff) -> Result<Infallible, Reason> {
         let Env { config, settings, connector, .. } = &*self.env;
         let connector = connector.for_sentinels(&config.server);
         let address = if self.announced {
@@ -66,7 +69,7 @@ impl ReportSource {
         loop {
             let report = self.report(&mut questions).await?;
             let _ = self.news.send((self.address.clone(), Ok(report))).await;
-            heard();
+            *delays = PACE;
             if let Ok(frame) = tokio::time::timeout(POLL, poll_fn(|cx| events.poll_frame(cx))).await
             {
                 frame.map_err(failure)?;

@@ -198,13 +198,8 @@ impl Locator for Arc<Sentinel> {
         self.env.config.server.master.clone().unwrap_or_default()
     }
 
-    fn ledger_route(
-        &self,
-        _: Arc<Server>,
-        link: &Arc<Link>,
-        _: &[u8],
-    ) -> Option<Box<dyn LedgerRoute>> {
-        Some(Box::new(ToThePrimary(link.clone())))
+    fn ledger_route(&self, _: Arc<Server>, link: &Arc<Link>, _: &[u8]) -> Box<dyn LedgerRoute> {
+        Box::new(ToThePrimary(link.clone()))
     }
 
     fn connect_timeout(&self) -> Reason {

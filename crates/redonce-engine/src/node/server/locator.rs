@@ -42,13 +42,13 @@ pub(crate) trait Locator: Send + Sync {
         Some(String::new())
     }
 
-    /// The way to a ledger of this node's, if it can move to another.
+    /// The way to a ledger of this node's. Unless that can move to another, it is the node's `link`.
     fn ledger_route(
         &self,
-        _site: Arc<Server>,
-        _link: &Arc<Link>,
+        _server: Arc<Server>,
+        link: &Arc<Link>,
         _ledger: &[u8],
-    ) -> Option<Box<dyn LedgerRoute>> {
-        None
+    ) -> Box<dyn LedgerRoute> {
+        Box::new(link.clone())
     }
 }

@@ -34,6 +34,8 @@ use crate::{
     own_keys, slot,
 };
 
+/// How long a refusal stands, before the server is asked again.
+const SUSPENSION: Duration = Duration::from_secs(30);
 /// How long the server is spared a kind of connection that it would not take.
 const RESPITE: Duration = Duration::from_secs(1);
 
@@ -235,9 +237,9 @@ impl Server {
     /// Does without `means` for a while, and says so in the log.
     pub(crate) fn suspend(&self, means: Means, refusal: &Refusal) {
         if means == Means::Lua && refusal.is_about_shards() {
-            self.refusals.suspend(Means::Native, refusal);
+            self.refusals.suspend(Means::Native, refusal, SUSPENSION);
         }
-        let Some(is_news) = self.refusals.suspend(means, refusal) else { return };
+        let Some(is_news) = self.refusals.suspend(means, refusal, SUSPENSION) else { return };
         let (observer, news) = (&self.env.observer, is_news.then_some(refusal));
         if means == Means::Lua {
             observer.no_ledger(self.name(), news, self.env.config.key_prefix());
@@ -249,7 +251,7 @@ impl Server {
     /// Does without `means` for a moment, since no connection can be made for it.
     pub(crate) fn suspend_briefly(&self, means: Means, reason: &Reason) {
         let refusal = Refusal::plain(format!("it needs another connection: {reason}"));
-        if self.refusals.suspend_for(means, &refusal, RESPITE) == Some(true) {
+        if self.refusals.suspend(means, &refusal, RESPITE) == Some(true) {
             self.env.observer.does_without(self.name(), means.name(), &refusal);
         }
     }
@@ -293,9 +295,7 @@ impl Host for Server {
     }
 
     fn ledger_route(self: Arc<Self>, origin: &Arc<Link>, ledger: &[u8]) -> Box<dyn LedgerRoute> {
-        self.locator
-            .ledger_route(self.clone(), origin, ledger)
-            .unwrap_or_else(|| Box::new(origin.clone()))
+        self.locator.ledger_route(self.clone(), origin, ledger)
     }
 
     fn heard(&self) {

@@ -65,9 +65,9 @@ impl Locator for Member {
         server: Arc<Server>,
         link: &Arc<Link>,
         ledger: &[u8],
-    ) -> Option<Box<dyn LedgerRoute>> {
+    ) -> Box<dyn LedgerRoute> {
         let members = server.env.connector.known.lock().cluster_members.clone();
-        Some(Box::new(ClusterLedgerRoute {
+        Box::new(ClusterLedgerRoute {
             cluster: self.cluster.clone(),
             origin: server,
             origin_link: link.clone(),
@@ -75,7 +75,7 @@ impl Locator for Member {
             members,
             ask: None,
             asked: None,
-        }))
+        })
     }
 }
 

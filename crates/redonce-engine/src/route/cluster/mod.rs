@@ -295,22 +295,20 @@ impl Cluster {
         let reads_replicas = self.env.settings.read_from == ReadFrom::Replica;
         let fingerprint = map::fingerprint(&stretches);
         let mut new = Map { owners: vec![u16::MAX; SLOTS], fingerprint, ..Map::default() };
-        let mut members = Vec::new();
         for Stretch { slots, primary, replicas } in stretches {
             let index = new.index_of(&primary).unwrap_or_else(|| {
                 let readable =
                     replicas.iter().filter(|_| reads_replicas).map(|replica| node(replica, true));
                 new.shards
                     .push(Shard { primary: node(&primary, false), replicas: readable.collect() });
-                new.listed.push(primary.clone());
-                new.replicas.extend_from_slice(&replicas);
-                members.extend(replicas.into_iter().chain([primary]));
+                new.listed.push(primary);
+                new.replicas.extend(replicas);
                 new.shards.len() - 1
             });
             new.owners.get_mut(slots).unwrap_or_default().fill(index as u16);
         }
 
-        self.env.connector.known.lock().cluster_members = members;
+        self.env.connector.known.lock().cluster_members = [&new.listed[..], &new.replicas].concat();
         let after = new.primaries();
         let old = std::mem::replace(&mut *self.map.write(), new);
         // A server need not tell of the keys in a slot that leaves it.
