@@ -137,17 +137,15 @@ impl Feeds {
         arrived.filter_map(|it| notice(it, state, &mut self.interrupted)).collect()
     }
 
-    pub(super) async fn monitor(&mut self, redis: &Handle) -> StepResult {
+    pub(super) async fn monitor(&mut self, redis: &Handle) -> Result<StepResult, Denial> {
         // The server ignores a second MONITOR, and does not answer it either.
         if self.monitor.is_some() {
-            return StepResult::default();
+            return Ok(StepResult::default());
         }
         let commands = vec![vec![b"MONITOR".to_vec()]];
-        match PushConnection::open(PushSetup::new(redis, commands, false)).await {
-            Ok(monitor) => self.monitor = Some(monitor.into()),
-            Err(denial) => return frame::denial(denial).into(),
-        }
-        Ok(OK).into()
+        let setup = PushSetup::new(redis, commands, false);
+        self.monitor = Some(PushConnection::open(setup).await?.into());
+        Ok(Ok(OK).into())
     }
 
     /// `CLIENT TRACKING` and its kin.
@@ -162,10 +160,7 @@ impl Feeds {
                 *tracking = None
             }
             ("client|tracking", tracking) => {
-                let options = match TrackingOptions::parse(args) {
-                    Ok(options) => options,
-                    Err(error) => return Ok(error),
-                };
+                let options = TrackingOptions::parse(args)?;
                 if options.redirect.is_some_and(|id| self.roster.find(id).is_none()) {
                     return Ok(frame::error(
                         "ERR The client ID you want redirect to does not exist",

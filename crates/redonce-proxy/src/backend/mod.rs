@@ -10,6 +10,7 @@ mod info;
 mod push_connection;
 mod setup;
 mod stock;
+mod terms;
 mod tracking;
 mod upstream;
 mod verdicts;
@@ -31,6 +32,7 @@ use redonce_engine::{
     Handle, Login,
     error::{Cause, Outcome},
 };
+use terms::Work;
 use tracking::TrackingRoute;
 use watch::Watcher;
 
@@ -42,7 +44,6 @@ use crate::{
         Answer, Denial, NoReply, StepResult,
         frame::{self, OK},
         kinds::{self, is_write},
-        may_have_written,
     },
     settings::ListenerSettings,
 };
@@ -246,7 +247,7 @@ impl Backend {
         command: &Command<'_>,
         request: &Bytes,
         state: &mut ClientState,
-    ) -> Result<StepResult, NoReply> {
+    ) -> Result<StepResult, Denial> {
         let answer = match step {
             Step::Answer(answer) => answer,
             Step::Quit => return Ok(self.feeds.after_messages(OK, state).await),
@@ -268,18 +269,9 @@ impl Backend {
             Step::Admit | Step::Call | Step::Block | Step::Lease => {
                 debug_assert!(matches!(step, Step::Call), "the handler takes the others");
                 let answer = self.call(std::slice::from_ref(command), state).await?.remove(0);
-                return Ok(StepResult {
-                    wrote: may_have_written(command, &answer),
-                    ..answer.into()
-                });
+                return Ok(StepResult::of_call(command, answer));
             }
-            Step::Once => {
-                return self.once(self.redis()?.for_same_caller(), &command.args()[1..]).await;
-            }
-            Step::Deduct => {
-                return self.deduct(self.redis()?.for_same_caller(), &command.args()[1..]).await;
-            }
-            Step::Replicas => return self.replicas(&command.args()[1..]).await,
+            Step::CallOnTerms => return self.call_on_terms(command).await,
             Step::Metrics if command.args().len() > 1 => Ok(frame::wrong_arity("redonce.metrics")),
             Step::Metrics => match meters::render() {
                 Some(metrics) => self.redis().map(|_| frame::bulk(metrics.as_bytes())),
@@ -310,14 +302,14 @@ impl Backend {
                 return Ok(self.feeds.unsubscribe(kind, &topics, state).await);
             }
             Step::Pong(reply) => return Ok(self.feeds.after_messages(reply, state).await),
-            Step::Monitor => return Ok(self.feeds.monitor(&self.redis()?.for_same_caller()).await),
+            Step::Monitor => return self.feeds.monitor(&self.redis()?.for_same_caller()).await,
             Step::Tracking => match self.track(command).await {
                 Err(Denial::Failed(failure)) if command.spec().class == Class::State => {
                     state.stray(None, failure)
                 }
                 result => result.map_or_else(frame::denial, Ok),
             },
-            Step::Roster => self.ask_roster(command, state).await,
+            Step::Roster => Ok(self.ask_roster(command, state).await?),
         };
         Ok(answer.into())
     }
@@ -393,55 +385,16 @@ impl Backend {
         })
     }
 
-    /// `REDONCE.ONCE id command…`
-    async fn once(&mut self, redis: Handle, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let [id, inner @ ..] = args else {
-            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
-        };
-        let command = Command::new(inner.iter().copied());
-        if inner.is_empty() {
-            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
-        } else if !kinds::is_plain(&command, redis.is_cluster()) {
-            let name = frame::quoted(inner[0]);
-            return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
-        }
-        let answer = self.call_on(&under(&redis, id)?, &command).await;
-        Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
-    }
-
-    /// `REDONCE.DEDUCT id key amount [key amount …]`
-    async fn deduct(&mut self, redis: Handle, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let (id, order) = match stock::parse(args) {
-            Ok(parts) => parts,
-            Err(error) => return Ok(Ok(error).into()),
-        };
-        let words = order.words(&redis);
-        let command = Command::new(words.iter().map(Vec::as_slice));
-        let answer = self
-            .call_on(&under(&redis, id)?, &command)
-            .await
-            .map(|reply| stock::reply(&order, reply));
-        Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
-    }
-
-    /// `REDONCE.REPLICAS count command…`
-    async fn replicas(&mut self, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let [count, inner @ ..] = args else {
-            return Ok(Ok(frame::wrong_arity("redonce.replicas")).into());
-        };
-        let redis = with_replicas(self.redis()?, count)?;
-        let command = Command::new(inner.iter().copied());
-        match (kinds::own_name(&command), inner) {
-            (_, []) => Ok(Ok(frame::wrong_arity("redonce.replicas")).into()),
-            (Some("once"), [_, args @ ..]) => self.once(redis, args).await,
-            (Some("deduct"), [_, args @ ..]) => self.deduct(redis, args).await,
-            _ if kinds::is_plain(&command, redis.is_cluster()) => {
-                let answer = self.call_on(&redis.on_primary(), &command).await;
-                Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
+    async fn call_on_terms(&mut self, command: &Command<'_>) -> Result<StepResult, Denial> {
+        match terms::of_call(self.redis()?, command)? {
+            (redis, Work::Command(command)) => {
+                Ok(StepResult::of_call(&command, self.call_on(&redis, &command).await))
             }
-            (_, [name, ..]) => {
-                let name = frame::quoted(name);
-                Err(frame::refusal(format_args!("'{name}' can't have its own number of replicas")))
+            (redis, Work::Deduct(order)) => {
+                let words = order.words(&redis);
+                let command = Command::new(words.iter().map(Vec::as_slice));
+                let answer = self.call_on(&redis, &command).await;
+                Ok(StepResult::of_call(&command, answer.map(|reply| stock::reply(&order, reply))))
             }
         }
     }
@@ -516,18 +469,16 @@ impl Backend {
         state: &mut ClientState,
     ) -> StepResult {
         let all: Vec<_> = transaction.commands().collect();
-        let ids: Vec<_> = all.iter().filter_map(kinds::transaction_id).collect();
-        let replicas = all.iter().rev().find_map(kinds::transaction_replicas);
         let is_sent = |it: &&Command<'_>| !kinds::is_answered_here(it) && !kinds::sets_terms(it);
         let body: Vec<_> = all.iter().filter(is_sent).cloned().collect();
         // A repeat under the same id must have the same arguments.
-        let ttls = NewTtls::of(self.cache().map(|it| &**it).filter(|_| ids.is_empty()), &body);
+        let has_id = all.iter().any(|it| kinds::transaction_id(it).is_some());
+        let ttls = NewTtls::of(self.cache().map(|it| &**it).filter(|_| !has_id), &body);
         let body = ttls.applied_to(&body).unwrap_or(body);
         let grouping =
             if transaction.watched.is_some() { Grouping::Watched } else { Grouping::Together };
         let writes = self.writes(&body, grouping);
-        let commit =
-            self.commit(&body, (&ids, replicas), transaction.watched.as_deref(), state.login());
+        let commit = self.commit(&body, &all, transaction.watched.as_deref(), state.login());
         let mut answer = as_one(writes, commit).await;
         self.ran(&body);
         self.unwatch().await;
@@ -543,7 +494,7 @@ impl Backend {
                     Some(reply) => reply,
                     None if kinds::sets_terms(command) => OK,
                     None if kinds::is_answered_here(command) => {
-                        let answer = self.ask_roster(command, state).await;
+                        let answer = self.ask_roster(command, state).await.or_else(frame::denial);
                         answer.unwrap_or_else(|failure| frame::failure(&failure))
                     }
                     None => replies.next().unwrap_or_default(),
@@ -558,7 +509,7 @@ impl Backend {
     async fn commit(
         &mut self,
         body: &[Command<'_>],
-        (ids, replicas): (&[&[u8]], Option<&[u8]>),
+        queued: &[Command<'_>],
         watched: Option<&[u8]>,
         login: &Login,
     ) -> Answer {
@@ -575,18 +526,7 @@ impl Backend {
         }
 
         let answer = async {
-            let redis = match replicas {
-                Some(count) => with_replicas(self.redis()?, count)?,
-                None => self.redis()?.for_same_caller(),
-            };
-            let redis = match ids {
-                [] => redis,
-                [id] if watched.is_none() && !selects => under(&redis, id)?,
-                [_] => {
-                    return Err(frame::refusal("a transaction with an id can't WATCH or SELECT"));
-                }
-                _ => return Err(frame::refusal("a transaction can have only one id")),
-            };
+            let redis = terms::of_transaction(self.redis()?, queued, selects || watched.is_some())?;
             check_one_slot(&redis, watched, body)?;
             match self.watcher.take() {
                 Some(watcher) => watcher.exec(&redis, login, body).await,
@@ -603,7 +543,11 @@ impl Backend {
     }
 
     /// The server's ACL decides who may see or end others: it is asked to do the same to nobody.
-    async fn ask_roster(&mut self, command: &Command<'_>, state: &ClientState) -> Answer {
+    async fn ask_roster(
+        &mut self,
+        command: &Command<'_>,
+        state: &ClientState,
+    ) -> Result<Bytes, Denial> {
         let (args, nobody) = (command.args(), self.peer.id.to_string());
         let trial = match &args[1].to_ascii_lowercase()[..] {
             b"info" => None,
@@ -614,9 +558,7 @@ impl Backend {
             let verdict = calls::command(self.redis()?, &Command::new(trial)).await;
             let verdict =
                 verdict.map_err(|failure| NoReply { outcome: Outcome::NotExecuted, ..failure })?;
-            if resp::error_text(&verdict).is_some() {
-                return Ok(verdict);
-            }
+            frame::accepted(verdict)?;
         }
         self.publish(state);
         self.peer.activity.lock().last_command = command.spec().name;
@@ -649,18 +591,4 @@ fn check_one_slot(
     redis.check_one_slot(&[watch.as_slice(), commands].concat()).map_err(|reason| {
         NoReply::not_executed(reason.cause, reason.detail.as_deref().unwrap_or_default())
     })
-}
-
-/// The way to Redis for a call with the idempotency key `id`.
-fn under(redis: &Handle, id: &[u8]) -> Result<Handle, NoReply> {
-    let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
-    Ok(redis.idempotent(id).on_primary())
-}
-
-/// The same for one that waits for `count` replicas.
-fn with_replicas(redis: &Handle, count: &[u8]) -> Result<Handle, NoReply> {
-    let count = frame::number(count).and_then(|count| u8::try_from(count).ok());
-    let count =
-        count.ok_or_else(|| frame::refusal("the number of replicas must be from 0 to 255"))?;
-    Ok(redis.with_replicas(count.into()))
 }

@@ -27,18 +27,16 @@ pub(super) struct TrackingOptions {
 }
 
 impl TrackingOptions {
-    /// The error is the reply. What is not ours to read, the server judges.
-    pub(super) fn parse(args: &[&[u8]]) -> Result<Self, Bytes> {
+    /// What is not ours to read, the server judges.
+    pub(super) fn parse(args: &[&[u8]]) -> Result<Self, Denial> {
         let mut options = Self { words: Vec::new(), redirect: None, no_loop: false };
         let mut rest = args;
         while let [word, after @ ..] = rest {
             let taken = match (&word.to_ascii_lowercase()[..], after) {
                 (b"redirect", [id, after @ ..]) => {
-                    let id = frame::number(id).ok_or_else(|| {
-                        frame::error("ERR value is not an integer or out of range")
-                    })?;
+                    let id = frame::require_number(id)?;
                     if options.redirect.replace(id as u64).is_some() {
-                        return Err(frame::error(
+                        return Err(frame::rejection(
                             "ERR A client can only redirect to a single other client",
                         ));
                     }

@@ -10,7 +10,11 @@ use super::{
     evict, fill,
     offers::{self, Request},
 };
-use crate::protocol::{Answer, CachedReply, NoReply, frame, kinds};
+use crate::protocol::{
+    Answer, CachedReply, Denial, NoReply,
+    frame::{self, rejection},
+    kinds,
+};
 
 /// The longest lease that a client may ask for.
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
@@ -32,29 +36,25 @@ enum LoadAction<'a> {
     Release(Ending),
 }
 
-fn error(text: impl std::fmt::Display) -> Answer {
-    Ok(frame::error(text))
-}
-
 /// A time in a unit of so many milliseconds, of at `least` so many units.
-fn time(word: &[u8], unit: u32, least: u64) -> Result<Duration, Answer> {
+fn time(word: &[u8], unit: u32, least: u64) -> Result<Duration, Denial> {
     let number = frame::number(word).and_then(|it| u64::try_from(it).ok());
     let time = number.filter(|it| (least..1 << 40).contains(it)).map(Duration::from_millis);
     time.map(|time| time * unit)
-        .ok_or_else(|| error("ERR the time must be a whole number above zero"))
+        .ok_or_else(|| rejection("ERR the time must be a whole number above zero"))
 }
 
-fn lease_time(word: &[u8]) -> Result<Duration, Answer> {
+fn lease_time(word: &[u8]) -> Result<Duration, Denial> {
     match time(word, 1, 1)? {
         time if time > LONGEST_LEASE => {
-            Err(error(format!("ERR a lease may last {} ms at most", LONGEST_LEASE.as_millis())))
+            Err(rejection(format!("ERR a lease may last {} ms at most", LONGEST_LEASE.as_millis())))
         }
         time => Ok(time),
     }
 }
 
 /// Reads what follows the key of `REDONCE.LEASE`.
-fn request<'a>(key: &'a [u8], options: &[&[u8]]) -> Result<Request<'a>, Answer> {
+fn request<'a>(key: &'a [u8], options: &[&[u8]]) -> Result<Request<'a>, Denial> {
     let (mut request, mut words) =
         (Request { key, ..Request::default() }, options.iter().enumerate());
     while let Some((at, word)) = words.next() {
@@ -67,15 +67,14 @@ fn request<'a>(key: &'a [u8], options: &[&[u8]]) -> Result<Request<'a>, Answer> 
                 request.waited = Some(time(ms, 1, 0)?)
             }
             _ if at == 0 => request.lease = Some(lease_time(word)?),
-            _ => return Err(error("ERR syntax error")),
+            _ => return Err(rejection("ERR syntax error")),
         }
     }
     Ok(request)
 }
 
 impl<'a> LeaseCommand<'a> {
-    /// The error is the command's answer.
-    fn parse(cache: Option<&CacheCaller>, command: &Command<'a>) -> Result<Self, Answer> {
+    fn parse(cache: Option<&CacheCaller>, command: &Command<'a>) -> Result<Self, Denial> {
         use LoadAction::{Fill, Release, Renew};
         let name = kinds::own_name(command).unwrap_or_default();
         let parsed = match (name, &command.args()[1..]) {
@@ -92,7 +91,7 @@ impl<'a> LeaseCommand<'a> {
                 let unit = match &unit.to_ascii_lowercase()[..] {
                     b"ex" => 1000,
                     b"px" => 1,
-                    _ => return Err(error("ERR syntax error")),
+                    _ => return Err(rejection("ERR syntax error")),
                 };
                 Self::OnLoad(token, Fill(value, Some(time(ttl, unit, 1)?)))
             }
@@ -103,12 +102,12 @@ impl<'a> LeaseCommand<'a> {
                 Self::Clear(pattern, true)
             }
             ("release", [_, _, _]) | ("clear", [_, _]) => {
-                return Err(error("ERR syntax error"));
+                return Err(rejection("ERR syntax error"));
             }
-            _ => return Err(Ok(frame::wrong_arity(&format!("redonce.{name}")))),
+            _ => return Err(rejection(frame::wrong_arity_text(format_args!("redonce.{name}")))),
         };
         if !cache.is_some_and(|cache| cache.covers(command.args()[1])) {
-            return Err(Err(frame::refusal(
+            return Err(Denial::Failed(frame::refusal(
                 "the key has none of the prefixes in [[proxy.cached]]",
             )));
         }
@@ -156,7 +155,7 @@ pub(crate) async fn answer(
 ) -> Vec<CachedReply> {
     let parse = |command| LeaseCommand::parse(cache.map(|it| &**it), command);
     let answer = match (parse(&commands[0]), cache) {
-        (Err(answer), _) => answer,
+        (Err(denial), _) => frame::denial(denial),
         (Ok(_), None) => return Vec::new(),
         (Ok(LeaseCommand::OnLoad(token, action)), Some(cache)) => {
             act_on_load(cache, (commands[0].args()[1], token), action).await

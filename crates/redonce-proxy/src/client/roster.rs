@@ -22,7 +22,10 @@ use parking_lot::Mutex;
 use super::state::Profile;
 use crate::{
     meters,
-    protocol::{Answer, frame},
+    protocol::{
+        Denial,
+        frame::{self, rejection},
+    },
 };
 
 /// Far above the server's own ids, so that neither is ever taken for the other.
@@ -230,7 +233,7 @@ impl Roster {
     }
 
     /// Answers `CLIENT INFO`, `LIST`, `KILL` or `UNBLOCK` for `me`, who has the right to ask.
-    pub(crate) fn answer(&self, me: &Peer, args: &[&[u8]], resp3: bool) -> Answer {
+    pub(crate) fn answer(&self, me: &Peer, args: &[&[u8]], resp3: bool) -> Result<Bytes, Denial> {
         let listing = |wanted: &dyn Fn(&Peer) -> bool| {
             let mut lines = String::new();
             for (peer, held) in self.present().iter().filter(|(peer, _)| wanted(peer)) {
@@ -238,41 +241,34 @@ impl Roster {
             }
             frame::text(&lines, resp3)
         };
-        let lower: Vec<_> = args.iter().take(3).map(|word| word.to_ascii_lowercase()).collect();
-        let option = lower.get(2).map_or(&[][..], Vec::as_slice);
-        let reply = match (&lower[1][..], option, &args[2..]) {
-            (b"info", ..) => Ok(listing(&|peer| peer.id == me.id)),
-            (b"list", b"id", [_, ids @ ..]) if !ids.is_empty() => {
+        match (&args[1].to_ascii_lowercase()[..], &args[2..]) {
+            (b"info", _) => Ok(listing(&|peer| peer.id == me.id)),
+            (b"list", [option, ids @ ..])
+                if option.eq_ignore_ascii_case(b"id") && !ids.is_empty() =>
+            {
                 let ids: Option<Vec<_>> = ids.iter().map(|id| frame::number(id)).collect();
                 ids.map(|ids| listing(&|peer| ids.contains(&(peer.id as i64))))
-                    .ok_or_else(|| frame::error("ERR Invalid client ID"))
+                    .ok_or_else(|| rejection("ERR Invalid client ID"))
             }
-            (b"list", _, filters) => Filter::parse(filters, false)
+            (b"list", filters) => Filter::parse(filters, false)
                 .map(|filter| listing(&|peer| filter.matches(peer, me))),
-            (b"kill", _, [address]) => {
-                let filter = Filter::parse(&[b"addr", address], false);
-                filter.map(|filter| match self.kill(&filter, me) {
-                    0 => frame::error("ERR No such client"),
-                    _ => frame::OK,
-                })
-            }
-            (b"kill", _, filters @ [_, ..]) => {
-                Filter::parse(filters, true).map(|filter| frame::integer(self.kill(&filter, me)))
-            }
-            (b"unblock", _, [id, ..]) => match frame::number(id) {
-                None => Err(frame::error("ERR value is not an integer or out of range")),
-                Some(id)
-                    if self.find(id as u64).is_some_and(|peer| peer.activity.lock().blocked) =>
-                {
-                    return Err(frame::refusal(
-                        "'client unblock' is not available through the proxy: use CLIENT KILL",
-                    ));
+            (b"kill", [address]) => {
+                match self.kill(&Filter::parse(&[b"addr", address], false)?, me) {
+                    0 => Err(rejection("ERR No such client")),
+                    _ => Ok(frame::OK),
                 }
-                Some(_) => Ok(frame::integer(0)),
+            }
+            (b"kill", filters @ [_, ..]) => {
+                Ok(frame::integer(self.kill(&Filter::parse(filters, true)?, me)))
+            }
+            (b"unblock", [id, ..]) => match self.find(frame::require_number(id)? as u64) {
+                Some(peer) if peer.activity.lock().blocked => Err(Denial::Failed(frame::refusal(
+                    "'client unblock' is not available through the proxy: use CLIENT KILL",
+                ))),
+                _ => Ok(frame::integer(0)),
             },
-            (name, ..) => Err(frame::wrong_arity(&format!("client|{}", frame::quoted(name)))),
-        };
-        Ok(reply.unwrap_or_else(|error| error))
+            (name, _) => Ok(frame::wrong_arity(&format!("client|{}", frame::quoted(name)))),
+        }
     }
 
     fn kill(&self, filter: &Filter, me: &Peer) -> usize {
@@ -341,13 +337,13 @@ enum Condition {
 }
 
 impl Filter {
-    fn parse(words: &[&[u8]], mut skips_me: bool) -> Result<Self, Bytes> {
+    fn parse(words: &[&[u8]], mut skips_me: bool) -> Result<Self, Denial> {
         let mut conditions = Vec::new();
         for pair in words.chunks(2) {
-            let &[name, value] = pair else { return Err(frame::error("ERR syntax error")) };
+            let &[name, value] = pair else { return Err(rejection("ERR syntax error")) };
             let positive = |error| {
                 let number = frame::number(value).filter(|&number| number > 0);
-                number.map(|number| number as u64).ok_or_else(|| frame::error(error))
+                number.map(|number| number as u64).ok_or_else(|| rejection(error))
             };
             conditions.push(
                 match (&name.to_ascii_lowercase()[..], &value.to_ascii_lowercase()[..]) {
@@ -365,13 +361,13 @@ impl Filter {
                     (b"type", b"master" | b"replica" | b"slave") => Condition::Server,
                     (b"type", _) => {
                         let kind = frame::quoted(value);
-                        return Err(frame::error(format_args!("ERR Unknown client type '{kind}'")));
+                        return Err(rejection(format_args!("ERR Unknown client type '{kind}'")));
                     }
                     (b"skipme", answer @ (b"yes" | b"no")) => {
                         skips_me = answer == b"yes";
                         continue;
                     }
-                    _ => return Err(frame::error("ERR syntax error")),
+                    _ => return Err(rejection("ERR syntax error")),
                 },
             );
         }

@@ -28,7 +28,7 @@ use crate::{
         frame::{self, OK},
         kinds::{
             is_about_a_slot, is_about_leases, is_about_roster, is_about_tracking, is_doubtful,
-            is_once, is_ours, is_plain, own_name, transaction_id, transaction_replicas,
+            is_ours, is_plain, own_name, transaction_id, transaction_replicas,
         },
     },
     settings::ListenerPassword,
@@ -58,12 +58,8 @@ pub(crate) enum Step {
     Call,
     /// A call that may wait for as long as it likes.
     Block,
-    /// `REDONCE.ONCE`
-    Once,
-    /// `REDONCE.DEDUCT`
-    Deduct,
-    /// `REDONCE.REPLICAS`
-    Replicas,
+    /// A call on terms of its own: `REDONCE.ONCE`, `REDONCE.DEDUCT` or `REDONCE.REPLICAS`.
+    CallOnTerms,
     /// `REDONCE.METRICS`
     Metrics,
     /// `REDONCE.LEASE` and its kin.
@@ -98,8 +94,8 @@ impl Step {
         match self {
             Answer(_) | Quit | Admit | LogIn(_) | Reset | Call | Lease | Unwatch(_)
             | Unsubscribe(..) | Pong(_) => false,
-            Block | Once | Deduct | Replicas | Metrics | Info | AskSlot | Vet | Watch(_)
-            | Exec(_) | Subscribe(_) | Monitor | Tracking | Roster => true,
+            Block | CallOnTerms | Metrics | Info | AskSlot | Vet | Watch(_) | Exec(_)
+            | Subscribe(_) | Monitor | Tracking | Roster => true,
         }
     }
 }
@@ -361,9 +357,7 @@ impl ClientState {
             "monitor" => Step::Monitor,
             _ if is_about_tracking(command) => Step::Tracking,
             _ if is_about_roster(command) => Step::Roster,
-            _ if is_once(command) => Step::Once,
-            _ if own_name(command) == Some("deduct") => Step::Deduct,
-            _ if own_name(command) == Some("replicas") => Step::Replicas,
+            _ if let Some("once" | "deduct" | "replicas") = own_name(command) => Step::CallOnTerms,
             _ if own_name(command) == Some("metrics") => Step::Metrics,
             _ if own_name(command) == Some("wait") => Step::Block,
             _ if is_about_leases(command) => Step::Lease,
@@ -402,7 +396,7 @@ impl ClientState {
                     self.name = name;
                     OK
                 }
-                Err(error) => error,
+                Err(text) => frame::error(text),
             },
             ("client|setinfo", [_, _, attribute, value]) => self.set_library(attribute, value),
             ("client|capa", _) => OK,
@@ -461,8 +455,8 @@ impl ClientState {
             }
             (_, Standing::Astray(_)) => self.refuse_astray(),
             (Ok(change), _) => Step::LogIn(change),
-            (Err(Ok(error)), _) => reply_with(error),
-            (Err(Err(failure)), _) => Step::Answer(self.stray(None, failure)),
+            (Err(Denial::Rejected(text)), _) => reply_with(frame::error(text)),
+            (Err(Denial::Failed(failure)), _) => Step::Answer(self.stray(None, failure)),
         }
     }
 

@@ -466,7 +466,7 @@ impl Handler {
                 connection
                     .during(work.as_mut())
                     .await?
-                    .unwrap_or_else(|failure| Err(failure).into())
+                    .unwrap_or_else(|denial| frame::denial(denial).into())
             }
         };
         self.connection.burst.wrote |= wrote;

@@ -62,12 +62,12 @@ impl From<Box<CallError>> for NoReply {
 /// The server's reply, which may be its error, or why there is none.
 pub(crate) type Answer = Result<Bytes, NoReply>;
 
-/// Why a login, or another change of a connection, did not come about.
+/// Why a login, or something else that a client asks for, did not come about.
 #[derive(Clone, Debug)]
 pub(crate) enum Denial {
-    /// The server said no: the text of its error.
+    /// The server said no, or the proxy did as a server would: the text of the error.
     Rejected(String),
-    /// The server could not be asked.
+    /// The server could not be asked, or the proxy refuses what a server would do.
     Failed(NoReply),
 }
 

@@ -11,6 +11,7 @@ use super::answer::{Answer, Denial, NoReply};
 pub(crate) use redonce_core::resp::array;
 
 pub(crate) const OK: Bytes = Bytes::from_static(b"+OK\r\n");
+pub(crate) const NOT_A_NUMBER: &str = "ERR value is not an integer or out of range";
 
 /// Line ends in `text` become spaces, so that it can't be read as more than one frame.
 pub(crate) fn error(text: impl Display) -> Bytes {
@@ -30,6 +31,11 @@ pub(crate) fn refusal(reason: impl Display) -> NoReply {
     NoReply::not_executed(Cause::Refused, reason)
 }
 
+/// What a server would not do either, with the text of its error.
+pub(crate) fn rejection(text: impl Display) -> Denial {
+    Denial::Rejected(text.to_string())
+}
+
 pub(crate) fn denial(denial: Denial) -> Answer {
     match denial {
         Denial::Rejected(text) => Ok(error(text)),
@@ -40,13 +46,17 @@ pub(crate) fn denial(denial: Denial) -> Answer {
 /// `reply`, unless it is the server's error.
 pub(crate) fn accepted(reply: Bytes) -> Result<Bytes, Denial> {
     match resp::error_text(&reply) {
-        Some(text) => Err(Denial::Rejected(String::from_utf8_lossy(text).into())),
+        Some(text) => Err(rejection(String::from_utf8_lossy(text))),
         None => Ok(reply),
     }
 }
 
 pub(crate) fn wrong_arity(name: &str) -> Bytes {
-    error(format_args!("ERR wrong number of arguments for '{name}' command"))
+    error(wrong_arity_text(name))
+}
+
+pub(crate) fn wrong_arity_text(name: impl Display) -> String {
+    format!("ERR wrong number of arguments for '{name}' command")
 }
 
 pub(crate) fn integer(number: impl Display) -> Bytes {
@@ -103,6 +113,11 @@ pub(crate) fn command(line: &str) -> Command<'_> {
 pub(crate) fn number(word: &[u8]) -> Option<i64> {
     let number: i64 = str::from_utf8(word).ok()?.parse().ok()?;
     (number.to_string().as_bytes() == word).then_some(number)
+}
+
+/// The same, or else the server's usual error.
+pub(crate) fn require_number(word: &[u8]) -> Result<i64, Denial> {
+    number(word).ok_or_else(|| rejection(NOT_A_NUMBER))
 }
 
 /// A client's word, fit to be shown in an error.

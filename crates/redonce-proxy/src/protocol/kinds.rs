@@ -30,7 +30,7 @@ pub(crate) fn is_doubtful(command: &Command<'_>) -> bool {
         || (command.spec().has(Flags::UNLISTED.or(Flags::CONTAINER)) && !is_about_roster(command))
 }
 
-pub(crate) fn is_once(command: &Command<'_>) -> bool {
+fn is_once(command: &Command<'_>) -> bool {
     own_name(command) == Some("once")
 }
 

@@ -27,6 +27,13 @@ pub(crate) struct StepResult {
     pub(crate) wrote: bool,
 }
 
+impl StepResult {
+    /// That of a call of `command`.
+    pub(crate) fn of_call(command: &Command<'_>, answer: Answer) -> Self {
+        Self { wrote: may_have_written(command, &answer), ..answer.into() }
+    }
+}
+
 impl From<Answer> for StepResult {
     fn from(answer: Answer) -> Self {
         Self { answer: Some(answer), ..Self::default() }
