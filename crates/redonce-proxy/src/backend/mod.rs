@@ -1,7 +1,7 @@
 //! What one client holds on the way to Redis, and the steps that need it.
 //!
-//! [`Backend::perform`] does each step. An `EXEC` goes to `Backend::commit`, which sends it as one
-//! protected call, or after a `WATCH` on the connection of `watch.rs`.
+//! [`Backend::perform`] does each step. Those of a transaction, `EXEC` among them, stand apart in
+//! `transaction.rs`.
 
 mod admission;
 pub(crate) mod calls;
@@ -12,6 +12,7 @@ mod setup;
 mod stock;
 mod terms;
 mod tracking;
+mod transaction;
 mod upstream;
 mod verdicts;
 mod watch;
@@ -24,26 +25,18 @@ use std::{
 use admission::AdmittedLogin;
 use bytes::Bytes;
 use feeds::Feeds;
-use redonce_core::{
-    command::{Class, Command, Flags},
-    plan, resp,
-};
-use redonce_engine::{
-    Handle, Login,
-    error::{Cause, Outcome},
-};
+use redonce_core::command::{Class, Command};
+use redonce_engine::{Handle, Login, error::Outcome};
 use terms::Work;
-use tracking::TrackingRoute;
 use watch::Watcher;
 
 use crate::{
     cache::{CacheCaller, CacheWrites, Grouping, NewTtls, note_passing_writes},
-    client::{ClientState, LoginChange, Peer, QueuedTransaction, Roster, Step},
+    client::{ClientState, LoginChange, Peer, Roster, Step},
     meters,
     protocol::{
         Answer, Denial, NoReply, StepResult,
         frame::{self, OK},
-        kinds::{self, is_write},
     },
     settings::ListenerSettings,
 };
@@ -225,8 +218,8 @@ impl Backend {
     }
 
     /// Whether plain commands can go straight to the [`redis`](Self::redis).
-    pub(crate) fn is_direct(&self, state: &ClientState) -> bool {
-        self.feeds.tracking.is_none() && !state.is_watching()
+    pub(crate) fn is_direct(&self) -> bool {
+        self.feeds.tracking.is_none() && self.watcher.is_none()
     }
 
     /// Makes what `CLIENT LIST` shows of this client true.
@@ -268,7 +261,7 @@ impl Backend {
             },
             Step::Admit | Step::Call | Step::Block | Step::Lease => {
                 debug_assert!(matches!(step, Step::Call), "the handler takes the others");
-                let answer = self.call(std::slice::from_ref(command), state).await?.remove(0);
+                let answer = self.call(std::slice::from_ref(command)).await.remove(0);
                 return Ok(StepResult::of_call(command, answer));
             }
             Step::CallOnTerms => return self.call_on_terms(command).await,
@@ -283,10 +276,7 @@ impl Backend {
                 let verdict = self.vet(command, state.login()).await;
                 Ok(state.vetted(command, request, verdict))
             }
-            Step::Watch(watched) => {
-                let answer = self.watch(command, watched, state.login()).await;
-                state.watched(command, request, answer)
-            }
+            Step::Watch => state.watched(request, self.watch(command, state.login()).await),
             Step::Unwatch(answer) => {
                 self.unwatch().await;
                 answer
@@ -319,11 +309,7 @@ impl Backend {
     }
 
     /// Runs as many of the plain `commands` as go the same way, and gives their answers.
-    pub(crate) async fn call(
-        &mut self,
-        commands: &[Command<'_>],
-        state: &ClientState,
-    ) -> Result<Vec<Answer>, NoReply> {
+    pub(crate) async fn call(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
         let ttls = NewTtls::of(self.cache().map(|cache| &**cache), commands);
         let retimed = ttls.applied_to(commands);
         let commands = retimed.as_deref().unwrap_or(commands);
@@ -336,53 +322,24 @@ impl Backend {
         let for_fills = writes.as_ref().and_then(|writes| writes.handle_for_fills(commands.len()));
         let mut answers = match (may_go, for_fills.filter(|_| self.feeds.tracking.is_none())) {
             (Ok(()), Some(hasty)) => calls::pipeline(&hasty, commands).await,
-            (Ok(()), None) => self.send(commands, state).await.unwrap_or_else(|it| vec![Err(it)]),
+            (Ok(()), None) => self.send(commands).await.unwrap_or_else(|it| vec![Err(it)]),
             (Err(failure), _) => vec![Err(failure); commands.len()],
         };
         if let Some(writes) = writes {
             writes.end(&mut answers).await;
         }
-        Ok(answers)
+        answers
     }
 
-    async fn send(
-        &mut self,
-        commands: &[Command<'_>],
-        state: &ClientState,
-    ) -> Result<Vec<Answer>, NoReply> {
+    async fn send(&mut self, commands: &[Command<'_>]) -> Result<Vec<Answer>, NoReply> {
         // A transaction that is built on a replica's lagging value would lose an update.
         let redis = self.redis()?;
-        let redis = if state.is_watching() { redis.on_primary() } else { redis.for_same_caller() };
-        let Some(tracking) = &mut self.feeds.tracking else {
-            return Ok(calls::pipeline(&redis, commands).await);
-        };
-        let commands = &redis.call().described(commands).await?[..];
-        let route = tracking.route(&commands[0]);
-        let count = commands.iter().take_while(|command| tracking.route(command) == route).count();
-        if route != TrackingRoute::Tracked {
-            if route == TrackingRoute::Announced {
-                tracking.announce(&commands[..count]).await?;
-            }
-            let answers = calls::pipeline(&redis, &commands[..count]).await;
-            tracking.catch_up().await;
-            return Ok(answers);
+        let redis =
+            if self.watcher.is_some() { redis.on_primary() } else { redis.for_same_caller() };
+        match &mut self.feeds.tracking {
+            Some(tracking) => tracking.call(&redis, commands).await,
+            None => Ok(calls::pipeline(&redis, commands).await),
         }
-        if redis.insists() && commands[..count].iter().any(plan::is_meant_to_be_protected) {
-            return Err(frame::refusal(
-                "a write under NOLOOP can't be protected, and `fallback` is \"refuse\"",
-            ));
-        }
-        Ok(match tracking.run(&commands[..count]).await {
-            Ok(replies) => replies.into_iter().map(Ok).collect(),
-            Err(failure) => {
-                let own = |command| {
-                    let outcome =
-                        if is_write(command) { failure.outcome } else { Outcome::NotExecuted };
-                    Err(NoReply { outcome, ..failure.clone() })
-                };
-                commands[..count].iter().map(own).collect()
-            }
-        })
     }
 
     async fn call_on_terms(&mut self, command: &Command<'_>) -> Result<StepResult, Denial> {
@@ -405,140 +362,6 @@ impl Backend {
             as_one(self.writes(commands, Grouping::Together), calls::command(redis, command)).await;
         self.ran(commands);
         self.feeds.after_untracked(commands).await;
-        answer
-    }
-
-    // Transactions.
-
-    /// Asks the server whether it would take `command`. A yes is remembered.
-    async fn vet(
-        &mut self,
-        command: &Command<'_>,
-        login: &Login,
-    ) -> Result<Option<Bytes>, NoReply> {
-        let (redis, access) = (self.redis()?, &self.admission()?.access);
-        let words = if command.spec().has(Flags::CONTAINER) { 2 } else { 1 };
-        let name = command.args().get(..words).filter(|_| command.arity_holds());
-        let name = name.map(|name| name.join(&b' ').to_ascii_lowercase());
-        if name.as_ref().is_some_and(|name| access.knows(name)) {
-            return Ok(None);
-        }
-        let watcher = match Watcher::open(redis, login, command.keys().next()).await {
-            Ok(watcher) => watcher,
-            // With no connection to spare, the server's verdict comes at `EXEC`.
-            Err(failure) if failure.cause == Cause::PoolTimeout => return Ok(None),
-            Err(failure) if failure.cause == Cause::ConnectFailed && redis.is_served().await => {
-                return Ok(None);
-            }
-            Err(failure) => return Err(failure),
-        };
-        let error = watcher.vet(command).await?;
-        if let (Some(name), None) = (name, &error) {
-            access.learn(name);
-        }
-        Ok(error)
-    }
-
-    async fn watch(
-        &mut self,
-        command: &Command<'_>,
-        watched: Option<Bytes>,
-        login: &Login,
-    ) -> Answer {
-        let redis = self.redis()?.for_same_caller();
-        check_one_slot(&redis, watched.as_deref(), std::slice::from_ref(command))?;
-        if let Some(watcher) = &mut self.watcher {
-            return watcher.watch(login, command).await;
-        }
-        let (watcher, reply) = Watcher::start(&redis, login, command).await?;
-        if reply == OK {
-            self.watcher = Some(watcher.into());
-        }
-        Ok(reply)
-    }
-
-    async fn unwatch(&mut self) {
-        if let Some(watcher) = self.watcher.take() {
-            watcher.release().await;
-        }
-    }
-
-    async fn exec(
-        &mut self,
-        transaction: QueuedTransaction,
-        state: &mut ClientState,
-    ) -> StepResult {
-        let all: Vec<_> = transaction.commands().collect();
-        let is_sent = |it: &&Command<'_>| !kinds::is_answered_here(it) && !kinds::sets_terms(it);
-        let body: Vec<_> = all.iter().filter(is_sent).cloned().collect();
-        // A repeat under the same id must have the same arguments.
-        let has_id = all.iter().any(|it| kinds::transaction_id(it).is_some());
-        let ttls = NewTtls::of(self.cache().map(|it| &**it).filter(|_| !has_id), &body);
-        let body = ttls.applied_to(&body).unwrap_or(body);
-        let grouping =
-            if transaction.watched.is_some() { Grouping::Watched } else { Grouping::Together };
-        let writes = self.writes(&body, grouping);
-        let commit = self.commit(&body, &all, transaction.watched.as_deref(), state.login());
-        let mut answer = as_one(writes, commit).await;
-        self.ran(&body);
-        self.unwatch().await;
-        let ran = answer.as_ref().ok().and_then(resp::elements);
-        let doubt = answer.as_ref().is_err_and(|failure| failure.outcome == Outcome::Unknown);
-        let wrote = (ran.is_some() || doubt) && body.iter().any(is_write);
-
-        // What the proxy answers itself gets its place among the server's replies.
-        if let Some(mut replies) = ran.filter(|_| body.len() < all.len()) {
-            let mut merged = Vec::new();
-            for command in &all {
-                merged.push(match state.about_itself(command) {
-                    Some(reply) => reply,
-                    None if kinds::sets_terms(command) => OK,
-                    None if kinds::is_answered_here(command) => {
-                        let answer = self.ask_roster(command, state).await.or_else(frame::denial);
-                        answer.unwrap_or_else(|failure| frame::failure(&failure))
-                    }
-                    None => replies.next().unwrap_or_default(),
-                });
-            }
-            answer = Ok(frame::array(&merged));
-        }
-        StepResult { wrote, ..state.executed(&transaction, answer).into() }
-    }
-
-    /// Runs a transaction in the best way that it allows: in a batch, it survives a lost reply.
-    async fn commit(
-        &mut self,
-        body: &[Command<'_>],
-        queued: &[Command<'_>],
-        watched: Option<&[u8]>,
-        login: &Login,
-    ) -> Answer {
-        let selects = body.iter().any(|command| command.spec().name == "select");
-        let only_reads =
-            body.iter().all(|command| !is_write(command) && command.blocks_for().is_none());
-        if let Some(tracking) = &mut self.feeds.tracking
-            && only_reads
-            && !selects
-            && watched.is_none()
-        {
-            let all = [&[frame::command("MULTI")], body, &[frame::command("EXEC")]].concat();
-            return tracking.run(&all).await.map(|mut replies| replies.pop().unwrap_or_default());
-        }
-
-        let answer = async {
-            let redis = terms::of_transaction(self.redis()?, queued, selects || watched.is_some())?;
-            check_one_slot(&redis, watched, body)?;
-            match self.watcher.take() {
-                Some(watcher) => watcher.exec(&redis, login, body).await,
-                None if selects => {
-                    let key = body.iter().flat_map(Command::keys).next();
-                    Watcher::open(&redis, login, key).await?.exec(&redis, login, body).await
-                }
-                None => calls::transaction(&redis, body).await,
-            }
-        };
-        let answer = answer.await;
-        self.feeds.after_untracked(body).await;
         answer
     }
 
@@ -568,27 +391,8 @@ impl Backend {
 
 /// Runs `work`, whose `writes` have one answer together.
 async fn as_one(writes: Option<CacheWrites<'_>>, work: impl Future<Output = Answer>) -> Answer {
-    let Some(writes) = writes else { return work.await };
-    let mut answers = [match writes.void_leases().await {
-        Ok(()) => work.await,
-        Err(failure) => Err(failure),
-    }];
-    writes.end(&mut answers).await;
-    let [answer] = answers;
-    answer
-}
-
-/// A watch holds on one node only, so its transaction must stay in the slot of the watched keys.
-fn check_one_slot(
-    redis: &Handle,
-    watched: Option<&[u8]>,
-    commands: &[Command<'_>],
-) -> Result<(), NoReply> {
-    if !redis.is_cluster() {
-        return Ok(());
+    match writes {
+        Some(writes) => writes.around(work).await,
+        None => work.await,
     }
-    let watch = watched.map(|key| Command::new([b"WATCH", key]));
-    redis.check_one_slot(&[watch.as_slice(), commands].concat()).map_err(|reason| {
-        NoReply::not_executed(reason.cause, reason.detail.as_deref().unwrap_or_default())
-    })
 }

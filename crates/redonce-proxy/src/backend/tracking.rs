@@ -8,15 +8,18 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use redonce_core::{
     command::{Class, Command, Flags},
-    resp,
+    plan, resp,
 };
 use redonce_engine::{
     Handle,
     error::{Cause, Outcome},
 };
 
-use super::push_connection::{OwnedCommand, PushConnection, PushEvent, PushSetup};
-use crate::protocol::{Answer, Denial, NoReply, frame};
+use super::{
+    calls,
+    push_connection::{OwnedCommand, PushConnection, PushEvent, PushSetup},
+};
+use crate::protocol::{Answer, Denial, NoReply, frame, kinds::is_write};
 
 /// What `CLIENT TRACKING ON` asks for.
 pub(super) struct TrackingOptions {
@@ -68,7 +71,7 @@ pub(super) enum Invalidation {
 
 /// How a command of a tracking client travels.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum TrackingRoute {
+enum TrackingRoute {
     /// Over the tracking connection.
     Tracked,
     /// The shared way, as it may write, once its keys are [announced](Tracking::announce).
@@ -137,7 +140,42 @@ impl Tracking {
         })
     }
 
-    pub(super) fn route(&self, command: &Command<'_>) -> TrackingRoute {
+    /// Runs as many of the plain `commands` as go the same way, and gives their answers.
+    pub(super) async fn call(
+        &mut self,
+        redis: &Handle,
+        commands: &[Command<'_>],
+    ) -> Result<Vec<Answer>, NoReply> {
+        let commands = &redis.call().described(commands).await?[..];
+        let route = self.route(&commands[0]);
+        let count = commands.iter().take_while(|command| self.route(command) == route).count();
+        if route != TrackingRoute::Tracked {
+            if route == TrackingRoute::Announced {
+                self.announce(&commands[..count]).await?;
+            }
+            let answers = calls::pipeline(redis, &commands[..count]).await;
+            self.catch_up().await;
+            return Ok(answers);
+        }
+        if redis.insists() && commands[..count].iter().any(plan::is_meant_to_be_protected) {
+            return Err(frame::refusal(
+                "a write under NOLOOP can't be protected, and `fallback` is \"refuse\"",
+            ));
+        }
+        Ok(match self.run(&commands[..count]).await {
+            Ok(replies) => replies.into_iter().map(Ok).collect(),
+            Err(failure) => {
+                let own = |command| {
+                    let outcome =
+                        if is_write(command) { failure.outcome } else { Outcome::NotExecuted };
+                    Err(NoReply { outcome, ..failure.clone() })
+                };
+                commands[..count].iter().map(own).collect()
+            }
+        })
+    }
+
+    fn route(&self, command: &Command<'_>) -> TrackingRoute {
         if command.keys().next().is_none() {
             TrackingRoute::Shared
         } else if self.no_loop || command.class() == Class::Read {
@@ -151,7 +189,7 @@ impl Tracking {
 
     /// Has the server track the keys of `commands`, which are about to go the shared way. It must
     /// come first, or a change between the two would be told to nobody.
-    pub(super) async fn announce(&mut self, commands: &[Command<'_>]) -> Result<(), NoReply> {
+    async fn announce(&mut self, commands: &[Command<'_>]) -> Result<(), NoReply> {
         let mut reads = Vec::new();
         for command in commands {
             reads.push(Command::new([&b"EXISTS"[..]].into_iter().chain(command.keys())));

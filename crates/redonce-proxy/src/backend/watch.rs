@@ -19,14 +19,15 @@ pub(super) struct Watcher {
     connection: Reservation,
     /// Who the connection is, which lags behind a client that has changed since its `WATCH`.
     login: Login,
-    watches: bool,
+    /// The first key that it watches, if it has sent a `WATCH`.
+    pub(super) key: Option<Bytes>,
 }
 
 impl Watcher {
-    fn new(mut connection: Reservation, login: &Login, watches: bool) -> Self {
+    fn new(mut connection: Reservation, login: &Login, key: Option<Bytes>) -> Self {
         // The proxy's client was told OK long ago. Were it refused now, its commands would run.
         connection.multi_goes_ahead = true;
-        Self { connection, login: login.clone(), watches }
+        Self { connection, login: login.clone(), key }
     }
 
     /// One on the primary that has `key`, or on any.
@@ -35,7 +36,7 @@ impl Watcher {
         login: &Login,
         key: Option<&[u8]>,
     ) -> Result<Self, NoReply> {
-        Ok(Self::new(Reservation::open(redis, key).await?, login, false))
+        Ok(Self::new(Reservation::open(redis, key).await?, login, None))
     }
 
     /// One that has sent a client's first `watch`, and the reply to that.
@@ -45,7 +46,7 @@ impl Watcher {
         watch: &Command<'_>,
     ) -> Result<(Self, Bytes), NoReply> {
         let (connection, reply) = Reservation::watch(redis, watch).await?;
-        Ok((Self::new(connection, login, true), reply))
+        Ok((Self::new(connection, login, Some(Bytes::copy_from_slice(watch.args()[1]))), reply))
     }
 
     pub(super) async fn watch(&mut self, login: &Login, watch: &Command<'_>) -> Answer {
@@ -78,7 +79,7 @@ impl Watcher {
         let replies = self.connection.run(&all).await?;
         match judge::transcript(&replies, true) {
             // A key that migrates has changed as far as its old node can tell, and a new watch follows it.
-            Some(error) if self.watches && ErrorClass::of(&error) == ErrorClass::Ask => {
+            Some(error) if self.key.is_some() && ErrorClass::of(&error) == ErrorClass::Ask => {
                 Ok(resp::nil_array(login.resp3))
             }
             Some(error) => Err(NoReply::unavailable(&error)),

@@ -22,14 +22,9 @@ pub(super) async fn change(caller: &Arc<CacheCaller>, command: &Command<'_>) -> 
     let retimed = ttls.applied_to(commands);
     let commands = retimed.as_deref().unwrap_or(commands);
     let writes = CacheWrites::begin(caller, commands, Grouping::Together);
-    let answer = async {
-        writes.void_leases().await?;
-        Ok(caller.access().redis()?.for_change().call().command(&commands[0]).await?)
-    };
-    let mut answers = [answer.await];
-    writes.end(&mut answers).await;
-    let [answer] = answers;
-    answer
+    let work =
+        async { Ok(caller.access().redis()?.for_change().call().command(&commands[0]).await?) };
+    writes.around(work).await
 }
 
 /// Deletes the keys that match `pattern`, and replies with their number. It `may_block` the server.

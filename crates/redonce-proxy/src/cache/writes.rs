@@ -143,6 +143,16 @@ impl<'a> CacheWrites<'a> {
         Some(load::hurried(self.caller.access(), load))
     }
 
+    /// Runs `work`, which sends all of the commands and has one answer for them.
+    pub(crate) async fn around(self, work: impl Future<Output = Answer>) -> Answer {
+        let mut answer = match self.void_leases().await {
+            Ok(()) => work.await,
+            Err(failure) => Err(failure),
+        };
+        self.end(std::slice::from_mut(&mut answer)).await;
+        answer
+    }
+
     /// Takes in the answers, and changes those of the writes that an outage has failed. A command
     /// that has none was not sent.
     pub(crate) async fn end(mut self, answers: &mut [Answer]) {

@@ -70,8 +70,7 @@ pub(crate) enum Step {
     AskSlot,
     /// The server's word on whether it knows the command, which must not run.
     Vet,
-    /// `WATCH`, with a key that is watched already.
-    Watch(Option<Bytes>),
+    Watch,
     /// The watch is let go, and this is the answer.
     Unwatch(Answer),
     Exec(QueuedTransaction),
@@ -94,7 +93,7 @@ impl Step {
         match self {
             Answer(_) | Quit | Admit | LogIn(_) | Reset | Call | Lease | Unwatch(_)
             | Unsubscribe(..) | Pong(_) => false,
-            Block | CallOnTerms | Metrics | Info | AskSlot | Vet | Watch(_) | Exec(_)
+            Block | CallOnTerms | Metrics | Info | AskSlot | Vet | Watch | Exec(_)
             | Subscribe(_) | Monitor | Tracking | Roster => true,
         }
     }
@@ -102,9 +101,7 @@ impl Step {
 
 /// What `EXEC` is to run.
 pub(crate) struct QueuedTransaction {
-    pub(crate) requests: Vec<Bytes>,
-    /// One of the watched keys, if there are any.
-    pub(crate) watched: Option<Bytes>,
+    requests: Vec<Bytes>,
 }
 
 #[derive(Default)]
@@ -113,14 +110,6 @@ struct Multi {
     bytes: usize,
     /// What `EXEC` must answer without running anything.
     doom: Option<Answer>,
-}
-
-#[derive(Default)]
-struct WatchState {
-    /// The first key that the server watches.
-    key: Option<Bytes>,
-    /// A `WATCH` that failed, with the request that would make up for it if one can.
-    missed: Option<(NoReply, Option<Bytes>)>,
 }
 
 enum Standing {
@@ -163,7 +152,8 @@ pub(crate) struct ClientState {
     /// The client library's name and version.
     library: [Bytes; 2],
     multi: Option<Multi>,
-    watch: WatchState,
+    /// A `WATCH` that failed, with the request that would make up for it if one can.
+    missed_watch: Option<(NoReply, Option<Bytes>)>,
     /// By [`TopicKind`].
     topics: [BTreeSet<Bytes>; 3],
     topic_bytes: usize,
@@ -191,7 +181,7 @@ impl ClientState {
             name: Bytes::new(),
             library: Default::default(),
             multi: None,
-            watch: WatchState::default(),
+            missed_watch: None,
             topics: Default::default(),
             topic_bytes: 0,
             replies_off: false,
@@ -214,11 +204,6 @@ impl ClientState {
 
     pub(crate) fn login(&self) -> &Login {
         &self.login
-    }
-
-    /// Whether reads must see the primary, since a transaction depends on them.
-    pub(crate) fn is_watching(&self) -> bool {
-        self.watch.key.is_some()
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {
@@ -302,7 +287,7 @@ impl ClientState {
         match self.standing {
             Standing::Astray(_) => self.refuse_astray(),
             _ if self.multi.is_some() => self.in_multi(command, request),
-            Standing::Unjudged if name == "unwatch" && self.watch.missed.is_some() => {
+            Standing::Unjudged if name == "unwatch" && self.missed_watch.is_some() => {
                 self.unwatch(Ok(OK))
             }
             Standing::Unjudged => Step::Admit,
@@ -341,7 +326,7 @@ impl ClientState {
             }
             "exec" => reply_with(frame::error("ERR EXEC without MULTI")),
             "discard" => reply_with(frame::error("ERR DISCARD without MULTI")),
-            "watch" => Step::Watch(self.watch.key.clone()),
+            "watch" => Step::Watch,
             "unwatch" if command.arity_holds() => self.unwatch(Ok(OK)),
             "client|reply" => self.set_replies(command.args()[2]),
             "ping" if self.is_subscribed() && command.args().len() == 1 => {
@@ -484,7 +469,7 @@ impl ClientState {
                 self.multi = Some(Multi { doom: Some(Err(failure)), ..Multi::default() });
                 Ok(OK)
             }
-            "watch" => self.watched(command, request, Err(failure)),
+            "watch" => self.watched(request, Err(failure)),
             "client|reply" | "client|tracking" => self.stray(None, failure),
             _ => Err(failure),
         }
@@ -600,9 +585,8 @@ impl ClientState {
 
     fn exec(&mut self) -> Step {
         let Multi { requests, doom, .. } = self.multi.take().unwrap_or_default();
-        let WatchState { key, missed } = std::mem::take(&mut self.watch);
-        let transaction = QueuedTransaction { requests, watched: key };
-        match doom.or(missed.map(|(failure, _)| Err(failure))) {
+        let transaction = QueuedTransaction { requests };
+        match doom.or(self.missed_watch.take().map(|(failure, _)| Err(failure))) {
             Some(answer) => Step::Unwatch(self.executed(&transaction, answer)),
             None => Step::Exec(transaction),
         }
@@ -626,34 +610,24 @@ impl ClientState {
     }
 
     /// Takes in the answer to `WATCH`. After a failure, `EXEC` must not run unguarded.
-    pub(crate) fn watched(
-        &mut self,
-        command: &Command<'_>,
-        request: &Bytes,
-        answer: Answer,
-    ) -> Answer {
-        let WatchState { key, missed } = &mut self.watch;
-        let repeats = missed.as_ref().map(|(_, earlier)| earlier.as_ref() == Some(request));
+    pub(crate) fn watched(&mut self, request: &Bytes, answer: Answer) -> Answer {
+        let repeats =
+            self.missed_watch.as_ref().map(|(_, earlier)| earlier.as_ref() == Some(request));
         match &answer {
-            Ok(reply) if *reply == OK => {
-                key.get_or_insert_with(|| Bytes::copy_from_slice(command.args()[1]));
-                if repeats == Some(true) {
-                    *missed = None;
-                }
-            }
+            Ok(reply) if *reply == OK && repeats == Some(true) => self.missed_watch = None,
             Ok(_) => {}
             Err(failure) => {
                 debug_assert_eq!(failure.outcome, Outcome::NotExecuted);
                 let remedy = (repeats != Some(false)).then(|| Bytes::copy_from_slice(request));
                 let text = format!("{}, at this transaction's WATCH", failure.text).into();
-                *missed = Some((NoReply { text, ..failure.clone() }, remedy));
+                self.missed_watch = Some((NoReply { text, ..failure.clone() }, remedy));
             }
         }
         answer
     }
 
     fn unwatch(&mut self, answer: Answer) -> Step {
-        self.watch = WatchState::default();
+        self.missed_watch = None;
         Step::Unwatch(answer)
     }
 

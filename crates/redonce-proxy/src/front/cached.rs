@@ -68,7 +68,6 @@ impl CachedCall<'_> {
         if commands.is_empty() {
             return Ok(Vec::new());
         }
-        let answers = self.connection.during(pin!(self.backend.call(commands, self.state))).await?;
-        Ok(answers.unwrap_or_else(|failure| vec![Err(failure)]))
+        self.connection.during(pin!(self.backend.call(commands))).await
     }
 }

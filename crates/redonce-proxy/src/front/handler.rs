@@ -311,7 +311,7 @@ impl Handler {
         let Self { connection, state, backend, .. } = self;
         let answers = match (backend.redis(), commands) {
             // A client that watches or tracks keys must read them from the server itself.
-            _ if let Some(cache) = backend.cache().filter(|_| backend.is_direct(state)) => {
+            _ if let Some(cache) = backend.cache().filter(|_| backend.is_direct()) => {
                 match gets::near_hits(cache, commands, connection.backlog_limit()) {
                     hits if hits.is_empty() => {
                         let cache = &cache.clone();
@@ -322,7 +322,7 @@ impl Handler {
                     hits => hits,
                 }
             }
-            (Ok(redis), [only]) if backend.is_direct(state) => {
+            (Ok(redis), [only]) if backend.is_direct() => {
                 let answer = connection.during(pin!(calls::command(redis, only))).await?;
                 self.backend.ran(commands);
                 self.width.adjust(commands, std::slice::from_ref(&answer));
@@ -330,14 +330,10 @@ impl Handler {
                 self.hear_out(std::slice::from_ref(&answer)).await?;
                 return self.answer(answer).map(|()| 1);
             }
-            (Ok(redis), _) if backend.is_direct(state) => {
+            (Ok(redis), _) if backend.is_direct() => {
                 connection.during(Box::pin(calls::pipeline(redis, commands)).as_mut()).await?
             }
-            _ => {
-                let answers =
-                    connection.during(Box::pin(backend.call(commands, state)).as_mut()).await?;
-                answers.unwrap_or_else(|failure| vec![Err(failure)])
-            }
+            _ => connection.during(Box::pin(backend.call(commands)).as_mut()).await?,
         };
         self.deliver(commands, answers).await
     }
@@ -562,11 +558,8 @@ impl Handler {
             Err(failure) if self.closes_for(&failure) => Err(disconnect()),
             answer => {
                 let popped = !answer.as_ref().is_ok_and(|reply| frame::is_nil(reply));
-                if !self.backend.is_direct(&self.state) {
-                    let feeds = &mut self.backend.feeds;
-                    let commands = std::slice::from_ref(command);
-                    self.connection.during(pin!(feeds.after_untracked(commands))).await?;
-                }
+                let commands = std::slice::from_ref(command);
+                self.connection.during(pin!(self.backend.feeds.after_untracked(commands))).await?;
                 if self.state.is_muted() {
                     job.delivered();
                 } else if !job.is_empty() {

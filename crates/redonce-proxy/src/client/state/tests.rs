@@ -9,7 +9,7 @@ use super::*;
 /// says no to one that starts with `?`.
 fn converse(commands: &str) -> (String, ClientState) {
     let mut state = ClientState::new(7, Login::default(), None, None);
-    let mut seen = Vec::new();
+    let (mut seen, mut watches) = (Vec::new(), false);
     for line in commands.split("; ") {
         let denial = match line.as_bytes()[0] {
             b'!' => Some(Denial::Failed(NoReply::not_executed(Cause::ConnectFailed, "away"))),
@@ -19,18 +19,20 @@ fn converse(commands: &str) -> (String, ClientState) {
         let command = frame::command(line.trim_start_matches(['!', '?']));
         let mut request = Vec::new();
         resp::write_command(&mut request, command.args());
-        let said = play(&mut state, &command, &request.into(), denial);
+        let said = play(&mut state, &command, &request.into(), denial, &mut watches);
         seen.push(if state.is_muted() { format!("({said})") } else { said });
         state.done();
     }
     (seen.join("; "), state)
 }
 
+/// `watches` is whether the server has a watch for the client.
 fn play(
     state: &mut ClientState,
     command: &Command<'_>,
     request: &Bytes,
     denial: Option<Denial>,
+    watches: &mut bool,
 ) -> String {
     let is_plain = state.plain(std::slice::from_ref(command)) == 1;
     let step = state.step(command, request);
@@ -39,7 +41,7 @@ fn play(
     let answer = match (step, denial.clone()) {
         (Step::Admit, None) => {
             state.admitted("default", false);
-            return play(state, command, request, None);
+            return play(state, command, request, None, watches);
         }
         (Step::Admit, Some(denial)) => state.not_admitted(command, request, denial),
         (Step::LogIn(change), None) => {
@@ -48,14 +50,21 @@ fn play(
             Ok(OK)
         }
         (Step::LogIn(change), Some(denial)) => state.not_logged_in(change, denial),
-        (Step::Answer(answer) | Step::Unwatch(answer), _) => answer,
-        (Step::Watch(_), _) => state.watched(command, request, or_denied(OK)),
+        (Step::Answer(answer), _) => answer,
+        (Step::Unwatch(answer), _) => {
+            *watches = false;
+            answer
+        }
+        (Step::Watch, denial) => {
+            *watches |= denial.is_none();
+            state.watched(request, or_denied(OK))
+        }
         (Step::Vet, denial) => {
             Ok(state.vetted(command, request, denial.map(frame::denial).transpose()))
         }
         (Step::Exec(transaction), _) => {
-            let replies = frame::array(&vec![OK; transaction.requests.len()]);
-            let guard = if transaction.watched.is_some() { "watched " } else { "" };
+            let replies = frame::array(&vec![OK; transaction.commands().count()]);
+            let guard = if std::mem::take(watches) { "watched " } else { "" };
             return format!("{guard}{}", brief(state.executed(&transaction, or_denied(replies))));
         }
         (Step::Subscribe(topics), _) => {
@@ -69,6 +78,7 @@ fn play(
         (Step::Pong(_), _) => return "pong".into(),
         (Step::Reset, _) => {
             state.reset();
+            *watches = false;
             return "reset".into();
         }
         _ => return "other".into(),
