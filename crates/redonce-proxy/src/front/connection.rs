@@ -379,10 +379,7 @@ impl ClientConnection {
     pub(super) async fn flush_to(&mut self, left: usize) -> Result<(), ConnectionEnd> {
         poll_fn(|cx| {
             self.exchange(cx, !self.has_input())?;
-            let mut more = true;
-            while more && self.output.len > left {
-                more = self.exchange(cx, true)?;
-            }
+            while self.output.len > left && self.exchange(cx, true)? {}
             if self.output.len > left { Poll::Pending } else { Poll::Ready(Ok(())) }
         })
         .await

@@ -6,7 +6,6 @@
 //! its handlers take up between requests.
 
 mod burst;
-mod cached;
 mod call_width;
 mod connection;
 mod handler;

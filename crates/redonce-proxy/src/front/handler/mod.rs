@@ -1,8 +1,9 @@
 //! Serves one client: takes requests from its connection, asks its state what each needs, has its
 //! backend do that, and passes the answers on. Requests run in order, as many together as can.
 
+mod cached;
+
 use std::{
-    collections::HashSet,
     convert::Infallible,
     future::poll_fn,
     pin::pin,
@@ -17,7 +18,6 @@ use redonce_engine::error::{Cause, Outcome};
 use tokio::time::timeout;
 
 use super::{
-    cached::CachedCall,
     call_width::{self, CallWidth},
     connection::{ClientConnection, ConnectionEnd},
     listening::{Listening, Updates},
@@ -27,12 +27,11 @@ use super::{
 use crate::{
     admin::top,
     backend::{Backend, calls},
-    cache::{commands as lease_commands, gets},
+    cache::gets,
     client::{ClientState, Step},
     meters,
     protocol::{
-        Answer, CachedReply, Denial, NoReply, Notice, OneNode, StepResult, frame, kinds,
-        may_have_written,
+        Answer, Denial, NoReply, Notice, OneNode, StepResult, frame, kinds, may_have_written,
     },
     settings::{OnFailure, PresentAs},
 };
@@ -249,7 +248,7 @@ impl Handler {
                     changed = true;
                     self.step(rest, &requests[done], &mut denial).await?
                 }
-                count => self.call(rest.split_at(count), &mut leased).await?,
+                count => self.call(&rest[..count], &rest[count..], &mut leased).await?,
             };
             now = started.map(|started| self.note(&rest[..count], &requests[done..], started));
             done += count;
@@ -305,30 +304,25 @@ impl Handler {
     /// Runs some of the plain `commands`, which have others `behind` them, and says how many.
     async fn call(
         &mut self,
-        (commands, behind): (&[Command<'_>], &[Command<'_>]),
+        commands: &[Command<'_>],
+        behind: &[Command<'_>],
         leased: &mut Option<Bytes>,
     ) -> Result<usize, ConnectionEnd> {
-        let Self { connection, state, backend, .. } = self;
+        let Self { connection, backend, .. } = self;
         let answers = match (backend.redis(), commands) {
             // A client that watches or tracks keys must read them from the server itself.
             _ if let Some(cache) = backend.cache().filter(|_| backend.is_direct()) => {
                 match gets::near_hits(cache, commands, connection.backlog_limit()) {
                     hits if hits.is_empty() => {
-                        let cache = &cache.clone();
-                        let call = CachedCall { connection, backend, state, cache, leased };
-                        let replies = Box::pin(call.run(commands, behind)).await?;
-                        return Box::pin(self.deliver_cached(commands, replies)).await;
+                        let cache = cache.clone();
+                        return Box::pin(self.call_cached(&cache, commands, behind, leased)).await;
                     }
                     hits => hits,
                 }
             }
             (Ok(redis), [only]) if backend.is_direct() => {
                 let answer = connection.during(pin!(calls::command(redis, only))).await?;
-                self.backend.ran(commands);
-                self.width.adjust(commands, std::slice::from_ref(&answer));
-                self.connection.burst.wrote |= may_have_written(only, &answer);
-                self.hear_out(std::slice::from_ref(&answer)).await?;
-                return self.answer(answer).map(|()| 1);
+                return self.deliver(commands, [answer]).await;
             }
             (Ok(redis), _) if backend.is_direct() => {
                 connection.during(Box::pin(calls::pipeline(redis, commands)).as_mut()).await?
@@ -342,62 +336,18 @@ impl Handler {
     async fn deliver(
         &mut self,
         commands: &[Command<'_>],
-        answers: Vec<Answer>,
+        answers: impl AsRef<[Answer]> + IntoIterator<Item = Answer>,
     ) -> Result<usize, ConnectionEnd> {
-        self.backend.ran(&commands[..answers.len().min(commands.len())]);
-        self.width.adjust(commands, &answers);
+        let all = answers.as_ref();
+        let count = all.len();
+        self.backend.ran(&commands[..count.min(commands.len())]);
+        self.width.adjust(commands, all);
         // All are looked at before any is passed on: in a cluster, a later one may have run.
-        self.connection.burst.wrote |= commands
-            .iter()
-            .zip(&answers)
-            .any(|(command, answer)| may_have_written(command, answer));
-        self.hear_out(&answers).await?;
-        let count = answers.len();
+        self.connection.burst.wrote |=
+            commands.iter().zip(all).any(|(command, answer)| may_have_written(command, answer));
+        self.hear_out(all).await?;
         for answer in answers {
             self.answer(answer)?;
-        }
-        Ok(count)
-    }
-
-    /// The same for replies that are still to be built. Large ones are built as the client reads.
-    async fn deliver_cached(
-        &mut self,
-        commands: &[Command<'_>],
-        replies: Vec<CachedReply>,
-    ) -> Result<usize, ConnectionEnd> {
-        let (backlog, count) = (self.connection.backlog_limit(), replies.len());
-        if replies.iter().map(CachedReply::size).sum::<usize>() <= backlog {
-            return self
-                .deliver(commands, replies.into_iter().map(CachedReply::build).collect())
-                .await;
-        }
-        let mut seen = HashSet::new();
-        for (command, reply) in commands.iter().zip(&replies) {
-            if let CachedReply::Whole(answer) = reply {
-                self.connection.burst.wrote |= may_have_written(command, answer);
-            }
-            let distinct = reply.parts().iter().filter(|part| seen.insert(part.as_ptr().addr()));
-            self.connection.held_elsewhere += distinct.map(Bytes::len).sum::<usize>();
-        }
-        for (at, reply) in replies.into_iter().enumerate() {
-            if at + 1 == count {
-                self.connection.held_elsewhere = self.state.bytes();
-            }
-            // The next command may be a write that has run, so no error would be true of it.
-            if self.connection.unsent() > backlog {
-                self.connection.flush_to(backlog).await.map_err(|_| ConnectionEnd::Drop)?;
-            }
-            let answer = match reply {
-                CachedReply::Array(_) if !self.connection.make_room(reply.size())? => {
-                    let limit = self.connection.member.roster.max_buffered_bytes();
-                    Err(frame::refusal(format_args!(
-                        "a reply of {} bytes does not fit in `proxy.max_buffered_bytes`, {limit}",
-                        reply.size()
-                    )))
-                }
-                reply => reply.build(),
-            };
-            self.deliver(&commands[at..=at], vec![answer]).await?;
         }
         Ok(count)
     }
@@ -419,7 +369,7 @@ impl Handler {
         request: &Bytes,
         denial: &mut Option<Denial>,
     ) -> Result<usize, ConnectionEnd> {
-        let (Self { connection, state, backend, width, .. }, command) = (&mut *self, &commands[0]);
+        let (Self { connection, state, backend, .. }, command) = (&mut *self, &commands[0]);
         let step = state.step(command, request);
         let quits = matches!(step, Step::Quit);
         if backend.is_unjudged() && step.needs_verdict() {
@@ -438,21 +388,7 @@ impl Handler {
                 state.not_admitted(command, request, denial.insert(refusal).clone()).into()
             }
             Step::Lease => {
-                let commands =
-                    if state.is_muted() { &commands[..1] } else { width.admit(commands) };
-                let hits = match backend.requester() {
-                    Some(it) => lease_commands::near_hits(it, commands, connection.backlog_limit()),
-                    None => Vec::new(),
-                };
-                if !hits.is_empty() {
-                    let count = self.deliver(commands, hits).await?;
-                    self.state.done();
-                    return Ok(count);
-                }
-                let work =
-                    lease_commands::answer(backend.requester(), commands, state.login().resp3);
-                let replies = connection.during(Box::pin(work).as_mut()).await?;
-                let count = Box::pin(self.deliver_cached(commands, replies)).await?;
+                let count = self.lease(commands).await?;
                 self.state.done();
                 return Ok(count);
             }
