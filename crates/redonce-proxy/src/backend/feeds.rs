@@ -86,7 +86,7 @@ impl Feeds {
         let result = subscriptions.subscribe(&topics).await;
         // Messages on the earlier topics go before the confirmations, and those on the new after.
         let is_earlier = |delivery: &Delivery| match delivery {
-            Delivery::Message(topic, _) => state.has(topic),
+            Delivery::Message(topic, _) => state.subscriptions.has(topic),
             _ => true,
         };
         let earlier = std::iter::from_fn(|| subscriptions.next_if(is_earlier));
@@ -94,10 +94,11 @@ impl Feeds {
             notices: earlier.filter_map(|it| notice(it, state, &mut self.interrupted)).collect(),
             ..StepResult::default()
         };
+        let resp3 = state.login().resp3;
         match result {
-            Ok(Ok(())) => report
-                .notices
-                .extend(topics.into_iter().map(|topic| Notice::Push(state.subscribed(topic)))),
+            Ok(Ok(())) => report.notices.extend(
+                topics.into_iter().map(|topic| Notice::Push(state.subscriptions.add(topic, resp3))),
+            ),
             Ok(Err(error)) => report.answer = Some(Ok(error)),
             Err(failure) => report.answer = Some(Err(failure.into())),
         }
@@ -112,9 +113,11 @@ impl Feeds {
         state: &mut ClientState,
     ) -> StepResult {
         let mut notices = self.leave(topics, state).await;
+        let resp3 = state.login().resp3;
         let names =
             topics.iter().map(|(_, name)| Some(name)).chain(topics.is_empty().then_some(None));
-        notices.extend(names.map(|name| Notice::Push(state.unsubscribed(kind, name))));
+        notices
+            .extend(names.map(|name| Notice::Push(state.subscriptions.remove(kind, name, resp3))));
         if !state.is_subscribed() {
             self.subscriptions = None;
         }
@@ -264,7 +267,11 @@ fn notice(
     interrupted: &mut Option<Instant>,
 ) -> Option<Notice> {
     match delivery {
-        Delivery::Message(topic, _) if !state.has(&topic) || interrupted.is_some() => None,
+        Delivery::Message(topic, _)
+            if !state.subscriptions.has(&topic) || interrupted.is_some() =>
+        {
+            None
+        }
         Delivery::Message(_, message) => {
             // The client may have changed its protocol since it subscribed.
             let kind: &[u8] = if state.login().resp3 { b">" } else { b"*" };

@@ -4,7 +4,10 @@
 mod login;
 mod roster;
 mod state;
+mod step;
+mod subscriptions;
 
 pub(crate) use login::LoginChange;
 pub(crate) use roster::{Membership, Peer, Roster};
-pub(crate) use state::{ClientState, QueuedTransaction, Step};
+pub(crate) use state::ClientState;
+pub(crate) use step::{QueuedTransaction, Step};

@@ -8,20 +8,18 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
-
 use bytes::Bytes;
 use redonce_core::{
     command::{Class, Command},
     resp::{self, ErrorClass},
 };
-use redonce_engine::{
-    Login,
-    dedicated::{Topic, TopicKind},
-    error::Outcome,
-};
+use redonce_engine::{Login, error::Outcome};
 
-use super::login::{self, LoginChange};
+use super::{
+    login::{self, LoginChange},
+    step::{QueuedTransaction, Step},
+    subscriptions::Subscriptions,
+};
 use crate::{
     protocol::{
         Answer, Denial, NoReply, OneNode,
@@ -39,70 +37,6 @@ const NO_CLUSTER: &str = "ERR This instance has cluster support disabled";
 const HELLO_NOAUTH: &str = "NOAUTH HELLO must be called with the client already authenticated, \
     otherwise the HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \
     select the RESP protocol version at the same time";
-/// About what a subscription costs beside its name, here and in the library.
-const TOPIC_BYTES: usize = 256;
-
-/// What a command needs.
-pub(crate) enum Step {
-    /// Nothing: this is its answer.
-    Answer(Answer),
-    /// Nothing, and the connection ends after this reply.
-    Quit,
-    /// The server's verdict on the login. Report it, and ask again if it is good.
-    Admit,
-    /// The server's verdict on another login.
-    LogIn(LoginChange),
-    /// All that is held for this client is let go, and then it is [`reset`](ClientState::reset).
-    Reset,
-    /// A call.
-    Call,
-    /// A call that may wait for as long as it likes.
-    Block,
-    /// A call on terms of its own: `REDONCE.ONCE`, `REDONCE.DEDUCT` or `REDONCE.REPLICAS`.
-    CallOnTerms,
-    /// `REDONCE.METRICS`
-    Metrics,
-    /// `REDONCE.LEASE` and its kin.
-    Lease,
-    /// An `INFO` that must not give away what stands behind the proxy.
-    Info,
-    /// A call to the primary of the slot that the command names.
-    AskSlot,
-    /// The server's word on whether it knows the command, which must not run.
-    Vet,
-    Watch,
-    /// The watch is let go, and this is the answer.
-    Unwatch(Answer),
-    Exec(QueuedTransaction),
-    Subscribe(Vec<Topic>),
-    Unsubscribe(TopicKind, Vec<Topic>),
-    /// The messages that were published before it, and then this reply.
-    Pong(Bytes),
-    Monitor,
-    /// `CLIENT TRACKING` and its kin.
-    Tracking,
-    /// `CLIENT LIST` and the others that speak of the proxy's clients.
-    Roster,
-}
-
-impl Step {
-    /// Whether only a login that the server has accepted may take it. Calls see to that themselves,
-    /// since the cache may answer them.
-    pub(crate) fn needs_verdict(&self) -> bool {
-        use Step::*;
-        match self {
-            Answer(_) | Quit | Admit | LogIn(_) | Reset | Call | Lease | Unwatch(_)
-            | Unsubscribe(..) | Pong(_) => false,
-            Block | CallOnTerms | Metrics | Info | AskSlot | Vet | Watch | Exec(_)
-            | Subscribe(_) | Monitor | Tracking | Roster => true,
-        }
-    }
-}
-
-/// What `EXEC` is to run.
-pub(crate) struct QueuedTransaction {
-    requests: Vec<Bytes>,
-}
 
 #[derive(Default)]
 struct Multi {
@@ -132,7 +66,7 @@ pub(crate) struct Profile {
     pub(crate) user: Bytes,
     pub(crate) db: i64,
     pub(crate) resp3: bool,
-    /// By [`TopicKind`].
+    /// How many channels, patterns and shard channels.
     pub(crate) subscriptions: [usize; 3],
     pub(crate) queued: Option<usize>,
 }
@@ -154,9 +88,7 @@ pub(crate) struct ClientState {
     multi: Option<Multi>,
     /// A `WATCH` that failed, with the request that would make up for it if one can.
     missed_watch: Option<(NoReply, Option<Bytes>)>,
-    /// By [`TopicKind`].
-    topics: [BTreeSet<Bytes>; 3],
-    topic_bytes: usize,
+    pub(crate) subscriptions: Subscriptions,
     replies_off: bool,
     /// How many commands, from the present one on, get no reply.
     skips: u8,
@@ -182,8 +114,7 @@ impl ClientState {
             library: Default::default(),
             multi: None,
             missed_watch: None,
-            topics: Default::default(),
-            topic_bytes: 0,
+            subscriptions: Subscriptions::default(),
             replies_off: false,
             skips: 0,
             closing: false,
@@ -207,11 +138,7 @@ impl ClientState {
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {
-        self.topic_bytes > 0
-    }
-
-    pub(crate) fn has(&self, (kind, name): &Topic) -> bool {
-        self.topics[*kind as usize].contains(name)
+        self.subscriptions.bytes() > 0
     }
 
     /// Whether the present command's reply is not wanted.
@@ -231,7 +158,7 @@ impl ClientState {
     /// The memory that the client has made it hold.
     pub(crate) fn bytes(&self) -> usize {
         let names = self.name.len() + self.library[0].len() + self.library[1].len();
-        names + self.topic_bytes + self.multi.as_ref().map_or(0, |multi| multi.bytes)
+        names + self.subscriptions.bytes() + self.multi.as_ref().map_or(0, |multi| multi.bytes)
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -243,7 +170,7 @@ impl ClientState {
             user: self.user.clone(),
             db: self.login.db,
             resp3: self.login.resp3,
-            subscriptions: self.topics.each_ref().map(BTreeSet::len),
+            subscriptions: self.subscriptions.counts(),
             queued: self.multi.as_ref().map(|multi| multi.requests.len()),
         }
     }
@@ -291,7 +218,7 @@ impl ClientState {
                 self.unwatch(Ok(OK))
             }
             Standing::Unjudged => Step::Admit,
-            _ if name.ends_with("subscribe") => self.subscription(name, &args[1..]),
+            _ if name.ends_with("subscribe") => self.subscriptions.step(name, &args[1..]),
             _ if self.is_modal() => self.while_subscribed(command),
             Standing::Admitted { cluster } => self.ordinarily(command, cluster),
         }
@@ -633,53 +560,6 @@ impl ClientState {
 
     // Subscriptions.
 
-    fn subscription(&self, name: &str, names: &[&[u8]]) -> Step {
-        let kind = match name {
-            "subscribe" | "unsubscribe" => TopicKind::Channel,
-            "psubscribe" | "punsubscribe" => TopicKind::Pattern,
-            _ => TopicKind::Shard,
-        };
-        let topics = match names {
-            [] => self.topics[kind as usize].iter().map(|name| (kind, name.clone())).collect(),
-            _ => names.iter().map(|name| (kind, Bytes::copy_from_slice(name))).collect(),
-        };
-        if name.ends_with("unsubscribe") {
-            Step::Unsubscribe(kind, topics)
-        } else {
-            Step::Subscribe(topics)
-        }
-    }
-
-    /// The server has confirmed `topic`. Returns the confirmation for the client.
-    pub(crate) fn subscribed(&mut self, (kind, name): Topic) -> Bytes {
-        if self.topics[kind as usize].insert(name.clone()) {
-            self.topic_bytes += name.len() + TOPIC_BYTES;
-        }
-        self.confirm(kind, "subscribe", Some(&name))
-    }
-
-    /// The same for a topic that was left, or for none where there were none to leave.
-    pub(crate) fn unsubscribed(&mut self, kind: TopicKind, name: Option<&Bytes>) -> Bytes {
-        if let Some(name) = name
-            && self.topics[kind as usize].remove(name)
-        {
-            self.topic_bytes -= name.len() + TOPIC_BYTES;
-        }
-        self.confirm(kind, "unsubscribe", name)
-    }
-
-    fn confirm(&self, kind: TopicKind, verb: &str, name: Option<&Bytes>) -> Bytes {
-        let [channels, patterns, shards] = self.topics.each_ref().map(BTreeSet::len);
-        let (letter, count) = match kind {
-            TopicKind::Channel => ("", channels + patterns),
-            TopicKind::Pattern => ("p", channels + patterns),
-            TopicKind::Shard => ("s", shards),
-        };
-        let verb = frame::bulk(format!("{letter}{verb}").as_bytes());
-        let name = name.map_or(frame::nil(self.login.resp3), |name| frame::bulk(name));
-        frame::push(&[verb, name, frame::integer(count)], self.login.resp3)
-    }
-
     /// In RESP2, a subscriber may do nothing else but `PING`.
     fn while_subscribed(&mut self, command: &Command<'_>) -> Step {
         match (command.spec().name, command.args()) {
@@ -693,12 +573,6 @@ impl ClientState {
             _ if command.spec().class != Class::State && !is_ours(command) => Step::Vet,
             _ => reply_with(not_while_subscribed(command)),
         }
-    }
-}
-
-impl QueuedTransaction {
-    pub(crate) fn commands(&self) -> impl Iterator<Item = Command<'_>> {
-        self.requests.iter().map(|request| Command::new(resp::words(request)))
     }
 }
 

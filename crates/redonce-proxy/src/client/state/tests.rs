@@ -68,10 +68,12 @@ fn play(
             return format!("{guard}{}", brief(state.executed(&transaction, or_denied(replies))));
         }
         (Step::Subscribe(topics), _) => {
-            return counts(topics.into_iter().map(|topic| state.subscribed(topic)));
+            return counts(topics.into_iter().map(|topic| state.subscriptions.add(topic, false)));
         }
         (Step::Unsubscribe(kind, topics), _) => {
-            return counts(topics.iter().map(|(_, name)| state.unsubscribed(kind, Some(name))));
+            return counts(
+                topics.iter().map(|(_, name)| state.subscriptions.remove(kind, Some(name), false)),
+            );
         }
         (Step::Call, _) => return format!("call in {}", state.login().db),
         (Step::Block, _) => return "block".into(),
