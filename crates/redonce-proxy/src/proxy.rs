@@ -21,7 +21,7 @@ use crate::{
     error::ProxyError,
     front::{Front, OpenListeners, socket},
     meters,
-    settings::{Bind, ProxySettings, Settings, TopKeys},
+    settings::{Bind, ProxySettings, Settings},
 };
 
 /// How long calls have to end when the proxy stops, and clients to take their last replies.
@@ -42,15 +42,16 @@ pub async fn start(settings: Settings) -> Result<Proxy, ProxyError> {
         check_takeover(&setup).await?;
     }
     let stopped = CancellationToken::new();
-    let top = (top && admin.is_some()).then(|| Collector::start(stopped.clone()));
+    let latest = watch::Sender::new(setup.clone());
+    let top =
+        (top && admin.is_some()).then(|| Collector::start(latest.subscribe(), stopped.clone()));
     let mut proxy = Proxy {
         front: Front::new(top, Roster::new(max_buffered_bytes as usize)).into(),
         listeners: OpenListeners::default(),
-        setup: watch::Sender::new(setup.clone()),
+        setup: latest,
         retired: Vec::new(),
         stopped,
     };
-    proxy.adopt(setup.clone());
 
     // First, since the listeners may take a socket over from a proxy that runs.
     let mut admin_socket = None;
@@ -111,7 +112,7 @@ impl Proxy {
         let old = self.setup.borrow().clone();
         let unapplied = keep_fixed(&old.settings.proxy, &mut settings.proxy);
         let keeps_cache = settings.cached == old.settings.cached;
-        let keeps_upstream = match difference(old.upstream.config(), &settings.config) {
+        let keeps_upstream = match difference(&old.settings.config, &settings.config) {
             Difference::Place(key) => return Err(ProxyError::NeedsRestart(key)),
             Difference::None => {
                 keeps_cache && settings.proxy.max_logins == old.settings.proxy.max_logins
@@ -139,26 +140,18 @@ impl Proxy {
         }
 
         self.listeners.apply(&self.front, &new).await?;
-        self.adopt(new.clone());
+        self.front.roster.set_max_buffered_bytes(new.settings.proxy.max_buffered_bytes as usize);
+        self.setup.send_replace(new.clone());
+        if !keeps_upstream {
+            new.upstream.take_on_debts();
+            self.retired.retain(|access| access.strong_count() > 0);
+            self.retired.extend(old.upstream.accesses().iter().map(Arc::downgrade));
+        }
         tracing::info!(settings = new.settings.config.to_string(), proxy = ?new.settings, "reloaded");
         for key in unapplied {
             tracing::warn!("`proxy.{key}` has changed, and that needs a restart");
         }
         Ok(())
-    }
-
-    fn adopt(&mut self, setup: Arc<Setup>) {
-        let settings = &setup.settings.proxy;
-        self.front.roster.set_max_buffered_bytes(settings.max_buffered_bytes as usize);
-        if let Some(top) = &self.front.top {
-            top.keep_keys(settings.top_keys != TopKeys::Never);
-        }
-        let old = self.setup.send_replace(setup.clone());
-        if !Arc::ptr_eq(&old.upstream, &setup.upstream) {
-            setup.upstream.take_on_debts();
-            self.retired.retain(|access| access.strong_count() > 0);
-            self.retired.extend(old.upstream.accesses().iter().map(Arc::downgrade));
-        }
     }
 
     /// Stops listening, and ends every client without losing a reply. Says whether they all finished

@@ -32,7 +32,7 @@ use watch::Watcher;
 
 use crate::{
     cache::{CacheCaller, CacheWrites, Grouping, NewTtls, note_passing_writes},
-    client::{ClientState, LoginChange, Peer, Roster, Step},
+    client::{ClientState, LoginChange, Peer, Profile, Roster, Step},
     meters,
     protocol::{
         Answer, Denial, NoReply, StepResult,
@@ -224,11 +224,10 @@ impl Backend {
 
     /// Makes what `CLIENT LIST` shows of this client true.
     pub(crate) fn publish(&self, state: &ClientState) {
-        let activity = &mut *self.peer.activity.lock();
-        activity.profile = state.profile();
-        activity.monitors = self.feeds.monitors();
-        activity.tracks = self.feeds.tracking.is_some();
-        activity.redirect = self.feeds.tracking.as_ref().and_then(|tracking| tracking.redirect);
+        let tracks_for =
+            self.feeds.tracking.as_ref().map(|tracking| tracking.redirect.unwrap_or(0));
+        self.peer.activity.lock().profile =
+            Profile { monitors: self.feeds.monitors(), tracks_for, ..state.profile() };
     }
 
     // Steps.

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redis::RedisResult;
-use redonce_engine::{Handle, Login, cache::debts::Debts, config::Config, error::Cause};
+use redonce_engine::{Handle, Login, cache::debts::Debts, error::Cause};
 use tokio::sync::Semaphore;
 
 use super::verdicts::Verdicts;
@@ -159,10 +159,6 @@ impl Upstream {
 
     pub(crate) fn answers_in_outages(&self) -> bool {
         self.cached.as_ref().is_some_and(|cached| cached.answer_in_outages())
-    }
-
-    pub(crate) fn config(&self) -> &Config {
-        self.base.config()
     }
 
     pub(crate) fn first_login(&self, lent: bool) -> Login {

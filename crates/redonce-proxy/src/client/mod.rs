@@ -9,5 +9,5 @@ mod subscriptions;
 
 pub(crate) use login::LoginChange;
 pub(crate) use roster::{Membership, Peer, Roster};
-pub(crate) use state::ClientState;
+pub(crate) use state::{ClientState, Profile};
 pub(crate) use step::{QueuedTransaction, Step};

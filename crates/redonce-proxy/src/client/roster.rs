@@ -54,10 +54,6 @@ pub(crate) struct Activity {
     pub(crate) last_command: &'static str,
     pub(crate) last_active: Instant,
     pub(crate) blocked: bool,
-    pub(crate) monitors: bool,
-    pub(crate) tracks: bool,
-    /// Whom its invalidations go to, if not to itself.
-    pub(crate) redirect: Option<u64>,
 }
 
 impl Peer {
@@ -104,15 +100,15 @@ impl Peer {
 
     /// Its line in `CLIENT LIST`. What the proxy has no such thing for is there for parsers.
     fn describe(&self, held: usize, out: &mut String) {
-        let Activity { profile, last_command, last_active, blocked, monitors, tracks, redirect } =
-            &*self.activity.lock();
-        let Profile { db, subscriptions: [sub, psub, ssub], queued, .. } = profile;
+        let Activity { profile, last_command, last_active, blocked } = &*self.activity.lock();
+        let Profile { db, subscriptions: [sub, psub, ssub], queued, monitors, tracks_for, .. } =
+            profile;
         let flags = [
             (*monitors, 'O'),
             (sub + psub + ssub > 0, 'P'),
             (queued.is_some(), 'x'),
             (*blocked, 'b'),
-            (*tracks, 't'),
+            (tracks_for.is_some(), 't'),
         ];
         let flags: String = flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).collect();
         let [name, user, library, version] =
@@ -131,7 +127,7 @@ impl Peer {
             last_active.elapsed().as_secs(),
             if flags.is_empty() { "N" } else { &flags },
             queued.map_or(-1, |queued| queued as i64),
-            if *tracks { redirect.unwrap_or(0) as i64 } else { -1 },
+            tracks_for.map_or(-1, |id| id as i64),
             if profile.resp3 { 3 } else { 2 },
         );
     }
@@ -191,9 +187,6 @@ impl Roster {
                 last_command: "NULL",
                 last_active: now,
                 blocked: false,
-                monitors: false,
-                tracks: false,
-                redirect: None,
             }),
             killed: false.into(),
             evicted: false.into(),

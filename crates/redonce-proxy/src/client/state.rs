@@ -57,7 +57,7 @@ enum Standing {
     Astray(Option<Login>),
 }
 
-/// What `CLIENT LIST` shows of the state.
+/// What `CLIENT LIST` shows of the state, and of the feeds that the backend has for it.
 #[derive(Clone, Default)]
 pub(crate) struct Profile {
     pub(crate) name: Bytes,
@@ -69,6 +69,9 @@ pub(crate) struct Profile {
     /// How many channels, patterns and shard channels.
     pub(crate) subscriptions: [usize; 3],
     pub(crate) queued: Option<usize>,
+    pub(crate) monitors: bool,
+    /// If it tracks keys, the client that gets the invalidations. That is 0 for itself.
+    pub(crate) tracks_for: Option<u64>,
 }
 
 pub(crate) struct ClientState {
@@ -172,6 +175,7 @@ impl ClientState {
             resp3: self.login.resp3,
             subscriptions: self.subscriptions.counts(),
             queued: self.multi.as_ref().map(|multi| multi.requests.len()),
+            ..Profile::default()
         }
     }
 

@@ -85,7 +85,7 @@ pub(crate) async fn is_taken(bind: &Bind) -> bool {
     match bind {
         Bind::Tcp(address) => TcpStream::connect(address).await.is_ok(),
         #[cfg(unix)]
-        Bind::Unix(path) => UnixSocket::is_taken(path).await,
+        Bind::Unix(path) => tokio::net::UnixStream::connect(path).await.is_ok(),
         #[cfg(not(unix))]
         Bind::Unix(_) => false,
     }

@@ -58,10 +58,6 @@ impl UnixSocket {
         Ok(Self { file: SocketFile { inode, shared, mode: None, path, successor_of }, listener })
     }
 
-    pub(super) async fn is_taken(path: &Path) -> bool {
-        UnixStream::connect(path).await.is_ok()
-    }
-
     pub(super) fn take_over(&mut self) -> io::Result<()> {
         if let Some(name) = self.file.successor_of.take() {
             fs::set_permissions(&self.file.path, fs::metadata(&name)?.permissions())?;

@@ -7,7 +7,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -16,6 +16,7 @@ use bytes::Bytes;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 use redonce_core::command::Command;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -23,7 +24,7 @@ use super::{
     ranking::{Ranking, Score},
     report::{self, TopReport},
 };
-use crate::protocol::kinds;
+use crate::{backend::Setup, protocol::kinds, settings::TopKeys};
 
 const SLOW: Duration = Duration::from_millis(10);
 const LARGE: usize = 32 * 1024;
@@ -138,19 +139,20 @@ pub(crate) struct Collector {
     period: AtomicU32,
     /// How many more slow or large turns are looked at in this second. The rest are only sampled.
     looks: AtomicU32,
-    keeps_keys: AtomicBool,
+    /// Its `top_keys` says whether keys are kept.
+    setup: watch::Receiver<Arc<Setup>>,
     /// The newest first.
     slices: Mutex<VecDeque<Slice>>,
 }
 
 impl Collector {
     /// Its clock runs until `end` is cancelled.
-    pub(crate) fn start(end: CancellationToken) -> Arc<Self> {
+    pub(crate) fn start(setup: watch::Receiver<Arc<Setup>>, end: CancellationToken) -> Arc<Self> {
         let this = Arc::new(Self {
             commands: 0.into(),
             period: 1.into(),
             looks: LOOKS.into(),
-            keeps_keys: false.into(),
+            setup,
             slices: Mutex::new([Slice::new(0)].into()),
         });
         tokio::spawn(end.run_until_cancelled_owned(this.clone().keep_time()));
@@ -173,10 +175,6 @@ impl Collector {
                 slices.push_front(Slice::new(count));
             }
         }
-    }
-
-    pub(crate) fn keep_keys(&self, keeps: bool) {
-        self.keeps_keys.store(keeps, Relaxed);
     }
 
     #[inline]
@@ -207,7 +205,7 @@ impl Collector {
             turn.commands.get(at).map(|it| kinds::inner(it).unwrap_or_else(|| it.clone()))
         };
         let commands = || (0..).map_while(command);
-        let keeps_keys = self.keeps_keys.load(Relaxed);
+        let keeps_keys = self.setup.borrow().settings.proxy.top_keys != TopKeys::Never;
         let key = |it: &Command<'_>| label::keys(it).next().filter(|_| keeps_keys).map(Vec::from);
         let (count, mut slices) = (turn.commands.len() as u64, self.slices.lock());
         let Some(slice) = slices.front_mut().filter(|_| count > 0) else { return };
