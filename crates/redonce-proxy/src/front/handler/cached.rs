@@ -14,15 +14,15 @@ use crate::{
 };
 
 impl Handler {
-    /// Answers the first of the plain `commands`, or more, and says how many. The client has also sent
-    /// those `behind` them. `leased` is the name of the leases that those before them have taken.
+    /// The replies to the first of the plain `commands`, or to more. The client has also sent those
+    /// `behind` them. `leased` is the name of the leases that those before them have taken.
     pub(super) async fn call_cached(
         &mut self,
         cache: &CacheCaller,
         commands: &[Command<'_>],
         behind: &[Command<'_>],
         leased: &mut Option<Bytes>,
-    ) -> Result<usize, ConnectionEnd> {
+    ) -> Result<Vec<CachedReply>, ConnectionEnd> {
         let served = &gets::served(cache, commands);
         let kind = |wanted| commands.iter().zip(served).filter(move |(_, is)| **is == wanted);
         let others: Vec<_> = kind(false).map(|(command, _)| command.clone()).collect();
@@ -56,7 +56,7 @@ impl Handler {
             let Some(answer) = answer else { break };
             answers.push(answer);
         }
-        self.deliver_cached(commands, answers).await
+        Ok(answers)
     }
 
     async fn call_past_cache(
@@ -88,16 +88,15 @@ impl Handler {
     }
 
     /// Passes on replies that are still to be built. Large ones are built as the client reads.
-    async fn deliver_cached(
+    pub(super) async fn deliver_cached(
         &mut self,
         commands: &[Command<'_>],
         replies: Vec<CachedReply>,
     ) -> Result<usize, ConnectionEnd> {
         let (backlog, count) = (self.connection.backlog_limit(), replies.len());
         if replies.iter().map(CachedReply::size).sum::<usize>() <= backlog {
-            return self
-                .deliver(commands, Vec::from_iter(replies.into_iter().map(CachedReply::build)))
-                .await;
+            let answers: Vec<_> = replies.into_iter().map(CachedReply::build).collect();
+            return self.deliver(commands, answers).await;
         }
         let mut seen = HashSet::new();
         for (command, reply) in commands.iter().zip(&replies) {

@@ -315,7 +315,9 @@ impl Handler {
                 match gets::near_hits(cache, commands, connection.backlog_limit()) {
                     hits if hits.is_empty() => {
                         let cache = cache.clone();
-                        return Box::pin(self.call_cached(&cache, commands, behind, leased)).await;
+                        let replies =
+                            Box::pin(self.call_cached(&cache, commands, behind, leased)).await?;
+                        return Box::pin(self.deliver_cached(commands, replies)).await;
                     }
                     hits => hits,
                 }
