@@ -1,7 +1,7 @@
 //! What one client holds on the way to Redis, and the steps that need it.
 //!
-//! [`Backend::perform`] does each step. An `EXEC` goes to `Backend::commit`, which sends it as one
-//! protected call, or after a `WATCH` on the connection of `watch.rs`.
+//! [`Backend::perform`] does each step. Those of a transaction, `EXEC` among them, stand apart in
+//! `transaction.rs`.
 
 mod admission;
 pub(crate) mod calls;
@@ -10,7 +10,9 @@ mod info;
 mod push_connection;
 mod setup;
 mod stock;
+mod terms;
 mod tracking;
+mod transaction;
 mod upstream;
 mod verdicts;
 mod watch;
@@ -23,26 +25,18 @@ use std::{
 use admission::AdmittedLogin;
 use bytes::Bytes;
 use feeds::Feeds;
-use redonce_core::{
-    command::{Class, Command, Flags},
-    plan, resp,
-};
-use redonce_engine::{
-    Handle, Login,
-    error::{Cause, Outcome},
-};
-use tracking::TrackingRoute;
+use redonce_core::command::{Class, Command};
+use redonce_engine::{Handle, Login, error::Outcome};
+use terms::Work;
 use watch::Watcher;
 
 use crate::{
     cache::{CacheCaller, CacheWrites, Grouping, NewTtls, note_passing_writes},
-    client::{ClientState, LoginChange, Peer, QueuedTransaction, Roster, Step},
+    client::{ClientState, LoginChange, Peer, Profile, Roster, Step},
     meters,
     protocol::{
         Answer, Denial, NoReply, StepResult,
         frame::{self, OK},
-        kinds::{self, is_write},
-        may_have_written,
     },
     settings::ListenerSettings,
 };
@@ -224,17 +218,16 @@ impl Backend {
     }
 
     /// Whether plain commands can go straight to the [`redis`](Self::redis).
-    pub(crate) fn is_direct(&self, state: &ClientState) -> bool {
-        self.feeds.tracking.is_none() && !state.is_watching()
+    pub(crate) fn is_direct(&self) -> bool {
+        self.feeds.tracking.is_none() && self.watcher.is_none()
     }
 
     /// Makes what `CLIENT LIST` shows of this client true.
     pub(crate) fn publish(&self, state: &ClientState) {
-        let activity = &mut *self.peer.activity.lock();
-        activity.profile = state.profile();
-        activity.monitors = self.feeds.monitors();
-        activity.tracks = self.feeds.tracking.is_some();
-        activity.redirect = self.feeds.tracking.as_ref().and_then(|tracking| tracking.redirect);
+        let tracks_for =
+            self.feeds.tracking.as_ref().map(|tracking| tracking.redirect.unwrap_or(0));
+        self.peer.activity.lock().profile =
+            Profile { monitors: self.feeds.monitors(), tracks_for, ..state.profile() };
     }
 
     // Steps.
@@ -246,7 +239,7 @@ impl Backend {
         command: &Command<'_>,
         request: &Bytes,
         state: &mut ClientState,
-    ) -> Result<StepResult, NoReply> {
+    ) -> Result<StepResult, Denial> {
         let answer = match step {
             Step::Answer(answer) => answer,
             Step::Quit => return Ok(self.feeds.after_messages(OK, state).await),
@@ -267,19 +260,10 @@ impl Backend {
             },
             Step::Admit | Step::Call | Step::Block | Step::Lease => {
                 debug_assert!(matches!(step, Step::Call), "the handler takes the others");
-                let answer = self.call(std::slice::from_ref(command), state).await?.remove(0);
-                return Ok(StepResult {
-                    wrote: may_have_written(command, &answer),
-                    ..answer.into()
-                });
+                let answer = self.call(std::slice::from_ref(command)).await.remove(0);
+                return Ok(StepResult::of_call(command, answer));
             }
-            Step::Once => {
-                return self.once(self.redis()?.for_same_caller(), &command.args()[1..]).await;
-            }
-            Step::Deduct => {
-                return self.deduct(self.redis()?.for_same_caller(), &command.args()[1..]).await;
-            }
-            Step::Replicas => return self.replicas(&command.args()[1..]).await,
+            Step::CallOnTerms => return self.call_on_terms(command).await,
             Step::Metrics if command.args().len() > 1 => Ok(frame::wrong_arity("redonce.metrics")),
             Step::Metrics => match meters::render() {
                 Some(metrics) => self.redis().map(|_| frame::bulk(metrics.as_bytes())),
@@ -291,10 +275,7 @@ impl Backend {
                 let verdict = self.vet(command, state.login()).await;
                 Ok(state.vetted(command, request, verdict))
             }
-            Step::Watch(watched) => {
-                let answer = self.watch(command, watched, state.login()).await;
-                state.watched(command, request, answer)
-            }
+            Step::Watch => state.watched(request, self.watch(command, state.login()).await),
             Step::Unwatch(answer) => {
                 self.unwatch().await;
                 answer
@@ -310,14 +291,14 @@ impl Backend {
                 return Ok(self.feeds.unsubscribe(kind, &topics, state).await);
             }
             Step::Pong(reply) => return Ok(self.feeds.after_messages(reply, state).await),
-            Step::Monitor => return Ok(self.feeds.monitor(&self.redis()?.for_same_caller()).await),
+            Step::Monitor => return self.feeds.monitor(&self.redis()?.for_same_caller()).await,
             Step::Tracking => match self.track(command).await {
                 Err(Denial::Failed(failure)) if command.spec().class == Class::State => {
                     state.stray(None, failure)
                 }
                 result => result.map_or_else(frame::denial, Ok),
             },
-            Step::Roster => self.ask_roster(command, state).await,
+            Step::Roster => Ok(self.ask_roster(command, state).await?),
         };
         Ok(answer.into())
     }
@@ -327,11 +308,7 @@ impl Backend {
     }
 
     /// Runs as many of the plain `commands` as go the same way, and gives their answers.
-    pub(crate) async fn call(
-        &mut self,
-        commands: &[Command<'_>],
-        state: &ClientState,
-    ) -> Result<Vec<Answer>, NoReply> {
+    pub(crate) async fn call(&mut self, commands: &[Command<'_>]) -> Vec<Answer> {
         let ttls = NewTtls::of(self.cache().map(|cache| &**cache), commands);
         let retimed = ttls.applied_to(commands);
         let commands = retimed.as_deref().unwrap_or(commands);
@@ -344,104 +321,36 @@ impl Backend {
         let for_fills = writes.as_ref().and_then(|writes| writes.handle_for_fills(commands.len()));
         let mut answers = match (may_go, for_fills.filter(|_| self.feeds.tracking.is_none())) {
             (Ok(()), Some(hasty)) => calls::pipeline(&hasty, commands).await,
-            (Ok(()), None) => self.send(commands, state).await.unwrap_or_else(|it| vec![Err(it)]),
+            (Ok(()), None) => self.send(commands).await.unwrap_or_else(|it| vec![Err(it)]),
             (Err(failure), _) => vec![Err(failure); commands.len()],
         };
         if let Some(writes) = writes {
             writes.end(&mut answers).await;
         }
-        Ok(answers)
+        answers
     }
 
-    async fn send(
-        &mut self,
-        commands: &[Command<'_>],
-        state: &ClientState,
-    ) -> Result<Vec<Answer>, NoReply> {
+    async fn send(&mut self, commands: &[Command<'_>]) -> Result<Vec<Answer>, NoReply> {
         // A transaction that is built on a replica's lagging value would lose an update.
         let redis = self.redis()?;
-        let redis = if state.is_watching() { redis.on_primary() } else { redis.for_same_caller() };
-        let Some(tracking) = &mut self.feeds.tracking else {
-            return Ok(calls::pipeline(&redis, commands).await);
-        };
-        let commands = &redis.call().described(commands).await?[..];
-        let route = tracking.route(&commands[0]);
-        let count = commands.iter().take_while(|command| tracking.route(command) == route).count();
-        if route != TrackingRoute::Tracked {
-            if route == TrackingRoute::Announced {
-                tracking.announce(&commands[..count]).await?;
-            }
-            let answers = calls::pipeline(&redis, &commands[..count]).await;
-            tracking.catch_up().await;
-            return Ok(answers);
+        let redis =
+            if self.watcher.is_some() { redis.on_primary() } else { redis.for_same_caller() };
+        match &mut self.feeds.tracking {
+            Some(tracking) => tracking.call(&redis, commands).await,
+            None => Ok(calls::pipeline(&redis, commands).await),
         }
-        if redis.insists() && commands[..count].iter().any(plan::is_meant_to_be_protected) {
-            return Err(frame::refusal(
-                "a write under NOLOOP can't be protected, and `fallback` is \"refuse\"",
-            ));
-        }
-        Ok(match tracking.run(&commands[..count]).await {
-            Ok(replies) => replies.into_iter().map(Ok).collect(),
-            Err(failure) => {
-                let own = |command| {
-                    let outcome =
-                        if is_write(command) { failure.outcome } else { Outcome::NotExecuted };
-                    Err(NoReply { outcome, ..failure.clone() })
-                };
-                commands[..count].iter().map(own).collect()
-            }
-        })
     }
 
-    /// `REDONCE.ONCE id command…`
-    async fn once(&mut self, redis: Handle, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let [id, inner @ ..] = args else {
-            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
-        };
-        let command = Command::new(inner.iter().copied());
-        if inner.is_empty() {
-            return Ok(Ok(frame::wrong_arity("redonce.once")).into());
-        } else if !kinds::is_plain(&command, redis.is_cluster()) {
-            let name = frame::quoted(inner[0]);
-            return Err(frame::refusal(format_args!("'{name}' can't have an idempotency key")));
-        }
-        let answer = self.call_on(&under(&redis, id)?, &command).await;
-        Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
-    }
-
-    /// `REDONCE.DEDUCT id key amount [key amount …]`
-    async fn deduct(&mut self, redis: Handle, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let (id, order) = match stock::parse(args) {
-            Ok(parts) => parts,
-            Err(error) => return Ok(Ok(error).into()),
-        };
-        let words = order.words(&redis);
-        let command = Command::new(words.iter().map(Vec::as_slice));
-        let answer = self
-            .call_on(&under(&redis, id)?, &command)
-            .await
-            .map(|reply| stock::reply(&order, reply));
-        Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
-    }
-
-    /// `REDONCE.REPLICAS count command…`
-    async fn replicas(&mut self, args: &[&[u8]]) -> Result<StepResult, NoReply> {
-        let [count, inner @ ..] = args else {
-            return Ok(Ok(frame::wrong_arity("redonce.replicas")).into());
-        };
-        let redis = with_replicas(self.redis()?, count)?;
-        let command = Command::new(inner.iter().copied());
-        match (kinds::own_name(&command), inner) {
-            (_, []) => Ok(Ok(frame::wrong_arity("redonce.replicas")).into()),
-            (Some("once"), [_, args @ ..]) => self.once(redis, args).await,
-            (Some("deduct"), [_, args @ ..]) => self.deduct(redis, args).await,
-            _ if kinds::is_plain(&command, redis.is_cluster()) => {
-                let answer = self.call_on(&redis.on_primary(), &command).await;
-                Ok(StepResult { wrote: may_have_written(&command, &answer), ..answer.into() })
+    async fn call_on_terms(&mut self, command: &Command<'_>) -> Result<StepResult, Denial> {
+        match terms::of_call(self.redis()?, command)? {
+            (redis, Work::Command(command)) => {
+                Ok(StepResult::of_call(&command, self.call_on(&redis, &command).await))
             }
-            (_, [name, ..]) => {
-                let name = frame::quoted(name);
-                Err(frame::refusal(format_args!("'{name}' can't have its own number of replicas")))
+            (redis, Work::Deduct(order)) => {
+                let words = order.words(&redis);
+                let command = Command::new(words.iter().map(Vec::as_slice));
+                let answer = self.call_on(&redis, &command).await;
+                Ok(StepResult::of_call(&command, answer.map(|reply| stock::reply(&order, reply))))
             }
         }
     }
@@ -455,155 +364,12 @@ impl Backend {
         answer
     }
 
-    // Transactions.
-
-    /// Asks the server whether it would take `command`. A yes is remembered.
-    async fn vet(
-        &mut self,
-        command: &Command<'_>,
-        login: &Login,
-    ) -> Result<Option<Bytes>, NoReply> {
-        let (redis, access) = (self.redis()?, &self.admission()?.access);
-        let words = if command.spec().has(Flags::CONTAINER) { 2 } else { 1 };
-        let name = command.args().get(..words).filter(|_| command.arity_holds());
-        let name = name.map(|name| name.join(&b' ').to_ascii_lowercase());
-        if name.as_ref().is_some_and(|name| access.knows(name)) {
-            return Ok(None);
-        }
-        let watcher = match Watcher::open(redis, login, command.keys().next()).await {
-            Ok(watcher) => watcher,
-            // With no connection to spare, the server's verdict comes at `EXEC`.
-            Err(failure) if failure.cause == Cause::PoolTimeout => return Ok(None),
-            Err(failure) if failure.cause == Cause::ConnectFailed && redis.is_served().await => {
-                return Ok(None);
-            }
-            Err(failure) => return Err(failure),
-        };
-        let error = watcher.vet(command).await?;
-        if let (Some(name), None) = (name, &error) {
-            access.learn(name);
-        }
-        Ok(error)
-    }
-
-    async fn watch(
-        &mut self,
-        command: &Command<'_>,
-        watched: Option<Bytes>,
-        login: &Login,
-    ) -> Answer {
-        let redis = self.redis()?.for_same_caller();
-        check_one_slot(&redis, watched.as_deref(), std::slice::from_ref(command))?;
-        if let Some(watcher) = &mut self.watcher {
-            return watcher.watch(login, command).await;
-        }
-        let (watcher, reply) = Watcher::start(&redis, login, command).await?;
-        if reply == OK {
-            self.watcher = Some(watcher.into());
-        }
-        Ok(reply)
-    }
-
-    async fn unwatch(&mut self) {
-        if let Some(watcher) = self.watcher.take() {
-            watcher.release().await;
-        }
-    }
-
-    async fn exec(
-        &mut self,
-        transaction: QueuedTransaction,
-        state: &mut ClientState,
-    ) -> StepResult {
-        let all: Vec<_> = transaction.commands().collect();
-        let ids: Vec<_> = all.iter().filter_map(kinds::transaction_id).collect();
-        let replicas = all.iter().rev().find_map(kinds::transaction_replicas);
-        let is_sent = |it: &&Command<'_>| !kinds::is_answered_here(it) && !kinds::sets_terms(it);
-        let body: Vec<_> = all.iter().filter(is_sent).cloned().collect();
-        // A repeat under the same id must have the same arguments.
-        let ttls = NewTtls::of(self.cache().map(|it| &**it).filter(|_| ids.is_empty()), &body);
-        let body = ttls.applied_to(&body).unwrap_or(body);
-        let grouping =
-            if transaction.watched.is_some() { Grouping::Watched } else { Grouping::Together };
-        let writes = self.writes(&body, grouping);
-        let commit =
-            self.commit(&body, (&ids, replicas), transaction.watched.as_deref(), state.login());
-        let mut answer = as_one(writes, commit).await;
-        self.ran(&body);
-        self.unwatch().await;
-        let ran = answer.as_ref().ok().and_then(resp::elements);
-        let doubt = answer.as_ref().is_err_and(|failure| failure.outcome == Outcome::Unknown);
-        let wrote = (ran.is_some() || doubt) && body.iter().any(is_write);
-
-        // What the proxy answers itself gets its place among the server's replies.
-        if let Some(mut replies) = ran.filter(|_| body.len() < all.len()) {
-            let mut merged = Vec::new();
-            for command in &all {
-                merged.push(match state.about_itself(command) {
-                    Some(reply) => reply,
-                    None if kinds::sets_terms(command) => OK,
-                    None if kinds::is_answered_here(command) => {
-                        let answer = self.ask_roster(command, state).await;
-                        answer.unwrap_or_else(|failure| frame::failure(&failure))
-                    }
-                    None => replies.next().unwrap_or_default(),
-                });
-            }
-            answer = Ok(frame::array(&merged));
-        }
-        StepResult { wrote, ..state.executed(&transaction, answer).into() }
-    }
-
-    /// Runs a transaction in the best way that it allows: in a batch, it survives a lost reply.
-    async fn commit(
-        &mut self,
-        body: &[Command<'_>],
-        (ids, replicas): (&[&[u8]], Option<&[u8]>),
-        watched: Option<&[u8]>,
-        login: &Login,
-    ) -> Answer {
-        let selects = body.iter().any(|command| command.spec().name == "select");
-        let only_reads =
-            body.iter().all(|command| !is_write(command) && command.blocks_for().is_none());
-        if let Some(tracking) = &mut self.feeds.tracking
-            && only_reads
-            && !selects
-            && watched.is_none()
-        {
-            let all = [&[frame::command("MULTI")], body, &[frame::command("EXEC")]].concat();
-            return tracking.run(&all).await.map(|mut replies| replies.pop().unwrap_or_default());
-        }
-
-        let answer = async {
-            let redis = match replicas {
-                Some(count) => with_replicas(self.redis()?, count)?,
-                None => self.redis()?.for_same_caller(),
-            };
-            let redis = match ids {
-                [] => redis,
-                [id] if watched.is_none() && !selects => under(&redis, id)?,
-                [_] => {
-                    return Err(frame::refusal("a transaction with an id can't WATCH or SELECT"));
-                }
-                _ => return Err(frame::refusal("a transaction can have only one id")),
-            };
-            check_one_slot(&redis, watched, body)?;
-            match self.watcher.take() {
-                Some(watcher) => watcher.exec(&redis, login, body).await,
-                None if selects => {
-                    let key = body.iter().flat_map(Command::keys).next();
-                    Watcher::open(&redis, login, key).await?.exec(&redis, login, body).await
-                }
-                None => calls::transaction(&redis, body).await,
-            }
-        };
-        let answer = answer.await;
-        self.feeds.after_untracked(body).await;
-        answer
-    }
-
     /// The server's ACL decides who may see or end others: it is asked to do the same to nobody.
-    async fn ask_roster(&mut self, command: &Command<'_>, state: &ClientState) -> Answer {
+    async fn ask_roster(
+        &mut self,
+        command: &Command<'_>,
+        state: &ClientState,
+    ) -> Result<Bytes, Denial> {
         let (args, nobody) = (command.args(), self.peer.id.to_string());
         let trial = match &args[1].to_ascii_lowercase()[..] {
             b"info" => None,
@@ -614,9 +380,7 @@ impl Backend {
             let verdict = calls::command(self.redis()?, &Command::new(trial)).await;
             let verdict =
                 verdict.map_err(|failure| NoReply { outcome: Outcome::NotExecuted, ..failure })?;
-            if resp::error_text(&verdict).is_some() {
-                return Ok(verdict);
-            }
+            frame::accepted(verdict)?;
         }
         self.publish(state);
         self.peer.activity.lock().last_command = command.spec().name;
@@ -626,41 +390,8 @@ impl Backend {
 
 /// Runs `work`, whose `writes` have one answer together.
 async fn as_one(writes: Option<CacheWrites<'_>>, work: impl Future<Output = Answer>) -> Answer {
-    let Some(writes) = writes else { return work.await };
-    let mut answers = [match writes.void_leases().await {
-        Ok(()) => work.await,
-        Err(failure) => Err(failure),
-    }];
-    writes.end(&mut answers).await;
-    let [answer] = answers;
-    answer
-}
-
-/// A watch holds on one node only, so its transaction must stay in the slot of the watched keys.
-fn check_one_slot(
-    redis: &Handle,
-    watched: Option<&[u8]>,
-    commands: &[Command<'_>],
-) -> Result<(), NoReply> {
-    if !redis.is_cluster() {
-        return Ok(());
+    match writes {
+        Some(writes) => writes.around(work).await,
+        None => work.await,
     }
-    let watch = watched.map(|key| Command::new([b"WATCH", key]));
-    redis.check_one_slot(&[watch.as_slice(), commands].concat()).map_err(|reason| {
-        NoReply::not_executed(reason.cause, reason.detail.as_deref().unwrap_or_default())
-    })
-}
-
-/// The way to Redis for a call with the idempotency key `id`.
-fn under(redis: &Handle, id: &[u8]) -> Result<Handle, NoReply> {
-    let id = str::from_utf8(id).map_err(|_| frame::refusal("the id must be UTF-8 text"))?;
-    Ok(redis.idempotent(id).on_primary())
-}
-
-/// The same for one that waits for `count` replicas.
-fn with_replicas(redis: &Handle, count: &[u8]) -> Result<Handle, NoReply> {
-    let count = frame::number(count).and_then(|count| u8::try_from(count).ok());
-    let count =
-        count.ok_or_else(|| frame::refusal("the number of replicas must be from 0 to 255"))?;
-    Ok(redis.with_replicas(count.into()))
 }

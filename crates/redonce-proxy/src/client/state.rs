@@ -8,27 +8,25 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
-
 use bytes::Bytes;
 use redonce_core::{
     command::{Class, Command},
     resp::{self, ErrorClass},
 };
-use redonce_engine::{
-    Login,
-    dedicated::{Topic, TopicKind},
-    error::Outcome,
-};
+use redonce_engine::{Login, error::Outcome};
 
-use super::login::{self, LoginChange};
+use super::{
+    login::{self, LoginChange},
+    step::{QueuedTransaction, Step},
+    subscriptions::Subscriptions,
+};
 use crate::{
     protocol::{
         Answer, Denial, NoReply, OneNode,
         frame::{self, OK},
         kinds::{
             is_about_a_slot, is_about_leases, is_about_roster, is_about_tracking, is_doubtful,
-            is_once, is_ours, is_plain, own_name, transaction_id, transaction_replicas,
+            is_ours, is_plain, own_name, transaction_id, transaction_replicas,
         },
     },
     settings::ListenerPassword,
@@ -39,77 +37,6 @@ const NO_CLUSTER: &str = "ERR This instance has cluster support disabled";
 const HELLO_NOAUTH: &str = "NOAUTH HELLO must be called with the client already authenticated, \
     otherwise the HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \
     select the RESP protocol version at the same time";
-/// About what a subscription costs beside its name, here and in the library.
-const TOPIC_BYTES: usize = 256;
-
-/// What a command needs.
-pub(crate) enum Step {
-    /// Nothing: this is its answer.
-    Answer(Answer),
-    /// Nothing, and the connection ends after this reply.
-    Quit,
-    /// The server's verdict on the login. Report it, and ask again if it is good.
-    Admit,
-    /// The server's verdict on another login.
-    LogIn(LoginChange),
-    /// All that is held for this client is let go, and then it is [`reset`](ClientState::reset).
-    Reset,
-    /// A call.
-    Call,
-    /// A call that may wait for as long as it likes.
-    Block,
-    /// `REDONCE.ONCE`
-    Once,
-    /// `REDONCE.DEDUCT`
-    Deduct,
-    /// `REDONCE.REPLICAS`
-    Replicas,
-    /// `REDONCE.METRICS`
-    Metrics,
-    /// `REDONCE.LEASE` and its kin.
-    Lease,
-    /// An `INFO` that must not give away what stands behind the proxy.
-    Info,
-    /// A call to the primary of the slot that the command names.
-    AskSlot,
-    /// The server's word on whether it knows the command, which must not run.
-    Vet,
-    /// `WATCH`, with a key that is watched already.
-    Watch(Option<Bytes>),
-    /// The watch is let go, and this is the answer.
-    Unwatch(Answer),
-    Exec(QueuedTransaction),
-    Subscribe(Vec<Topic>),
-    Unsubscribe(TopicKind, Vec<Topic>),
-    /// The messages that were published before it, and then this reply.
-    Pong(Bytes),
-    Monitor,
-    /// `CLIENT TRACKING` and its kin.
-    Tracking,
-    /// `CLIENT LIST` and the others that speak of the proxy's clients.
-    Roster,
-}
-
-impl Step {
-    /// Whether only a login that the server has accepted may take it. Calls see to that themselves,
-    /// since the cache may answer them.
-    pub(crate) fn needs_verdict(&self) -> bool {
-        use Step::*;
-        match self {
-            Answer(_) | Quit | Admit | LogIn(_) | Reset | Call | Lease | Unwatch(_)
-            | Unsubscribe(..) | Pong(_) => false,
-            Block | Once | Deduct | Replicas | Metrics | Info | AskSlot | Vet | Watch(_)
-            | Exec(_) | Subscribe(_) | Monitor | Tracking | Roster => true,
-        }
-    }
-}
-
-/// What `EXEC` is to run.
-pub(crate) struct QueuedTransaction {
-    pub(crate) requests: Vec<Bytes>,
-    /// One of the watched keys, if there are any.
-    pub(crate) watched: Option<Bytes>,
-}
 
 #[derive(Default)]
 struct Multi {
@@ -117,14 +44,6 @@ struct Multi {
     bytes: usize,
     /// What `EXEC` must answer without running anything.
     doom: Option<Answer>,
-}
-
-#[derive(Default)]
-struct WatchState {
-    /// The first key that the server watches.
-    key: Option<Bytes>,
-    /// A `WATCH` that failed, with the request that would make up for it if one can.
-    missed: Option<(NoReply, Option<Bytes>)>,
 }
 
 enum Standing {
@@ -138,7 +57,7 @@ enum Standing {
     Astray(Option<Login>),
 }
 
-/// What `CLIENT LIST` shows of the state.
+/// What `CLIENT LIST` shows of the state, and of the feeds that the backend has for it.
 #[derive(Clone, Default)]
 pub(crate) struct Profile {
     pub(crate) name: Bytes,
@@ -147,9 +66,12 @@ pub(crate) struct Profile {
     pub(crate) user: Bytes,
     pub(crate) db: i64,
     pub(crate) resp3: bool,
-    /// By [`TopicKind`].
+    /// How many channels, patterns and shard channels.
     pub(crate) subscriptions: [usize; 3],
     pub(crate) queued: Option<usize>,
+    pub(crate) monitors: bool,
+    /// If it tracks keys, the client that gets the invalidations. That is 0 for itself.
+    pub(crate) tracks_for: Option<u64>,
 }
 
 pub(crate) struct ClientState {
@@ -167,10 +89,9 @@ pub(crate) struct ClientState {
     /// The client library's name and version.
     library: [Bytes; 2],
     multi: Option<Multi>,
-    watch: WatchState,
-    /// By [`TopicKind`].
-    topics: [BTreeSet<Bytes>; 3],
-    topic_bytes: usize,
+    /// A `WATCH` that failed, with the request that would make up for it if one can.
+    missed_watch: Option<(NoReply, Option<Bytes>)>,
+    pub(crate) subscriptions: Subscriptions,
     replies_off: bool,
     /// How many commands, from the present one on, get no reply.
     skips: u8,
@@ -195,9 +116,8 @@ impl ClientState {
             name: Bytes::new(),
             library: Default::default(),
             multi: None,
-            watch: WatchState::default(),
-            topics: Default::default(),
-            topic_bytes: 0,
+            missed_watch: None,
+            subscriptions: Subscriptions::default(),
             replies_off: false,
             skips: 0,
             closing: false,
@@ -220,17 +140,8 @@ impl ClientState {
         &self.login
     }
 
-    /// Whether reads must see the primary, since a transaction depends on them.
-    pub(crate) fn is_watching(&self) -> bool {
-        self.watch.key.is_some()
-    }
-
     pub(crate) fn is_subscribed(&self) -> bool {
-        self.topic_bytes > 0
-    }
-
-    pub(crate) fn has(&self, (kind, name): &Topic) -> bool {
-        self.topics[*kind as usize].contains(name)
+        self.subscriptions.bytes() > 0
     }
 
     /// Whether the present command's reply is not wanted.
@@ -250,7 +161,7 @@ impl ClientState {
     /// The memory that the client has made it hold.
     pub(crate) fn bytes(&self) -> usize {
         let names = self.name.len() + self.library[0].len() + self.library[1].len();
-        names + self.topic_bytes + self.multi.as_ref().map_or(0, |multi| multi.bytes)
+        names + self.subscriptions.bytes() + self.multi.as_ref().map_or(0, |multi| multi.bytes)
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -262,8 +173,9 @@ impl ClientState {
             user: self.user.clone(),
             db: self.login.db,
             resp3: self.login.resp3,
-            subscriptions: self.topics.each_ref().map(BTreeSet::len),
+            subscriptions: self.subscriptions.counts(),
             queued: self.multi.as_ref().map(|multi| multi.requests.len()),
+            ..Profile::default()
         }
     }
 
@@ -306,11 +218,11 @@ impl ClientState {
         match self.standing {
             Standing::Astray(_) => self.refuse_astray(),
             _ if self.multi.is_some() => self.in_multi(command, request),
-            Standing::Unjudged if name == "unwatch" && self.watch.missed.is_some() => {
+            Standing::Unjudged if name == "unwatch" && self.missed_watch.is_some() => {
                 self.unwatch(Ok(OK))
             }
             Standing::Unjudged => Step::Admit,
-            _ if name.ends_with("subscribe") => self.subscription(name, &args[1..]),
+            _ if name.ends_with("subscribe") => self.subscriptions.step(name, &args[1..]),
             _ if self.is_modal() => self.while_subscribed(command),
             Standing::Admitted { cluster } => self.ordinarily(command, cluster),
         }
@@ -345,7 +257,7 @@ impl ClientState {
             }
             "exec" => reply_with(frame::error("ERR EXEC without MULTI")),
             "discard" => reply_with(frame::error("ERR DISCARD without MULTI")),
-            "watch" => Step::Watch(self.watch.key.clone()),
+            "watch" => Step::Watch,
             "unwatch" if command.arity_holds() => self.unwatch(Ok(OK)),
             "client|reply" => self.set_replies(command.args()[2]),
             "ping" if self.is_subscribed() && command.args().len() == 1 => {
@@ -361,9 +273,7 @@ impl ClientState {
             "monitor" => Step::Monitor,
             _ if is_about_tracking(command) => Step::Tracking,
             _ if is_about_roster(command) => Step::Roster,
-            _ if is_once(command) => Step::Once,
-            _ if own_name(command) == Some("deduct") => Step::Deduct,
-            _ if own_name(command) == Some("replicas") => Step::Replicas,
+            _ if let Some("once" | "deduct" | "replicas") = own_name(command) => Step::CallOnTerms,
             _ if own_name(command) == Some("metrics") => Step::Metrics,
             _ if own_name(command) == Some("wait") => Step::Block,
             _ if is_about_leases(command) => Step::Lease,
@@ -402,7 +312,7 @@ impl ClientState {
                     self.name = name;
                     OK
                 }
-                Err(error) => error,
+                Err(text) => frame::error(text),
             },
             ("client|setinfo", [_, _, attribute, value]) => self.set_library(attribute, value),
             ("client|capa", _) => OK,
@@ -461,8 +371,8 @@ impl ClientState {
             }
             (_, Standing::Astray(_)) => self.refuse_astray(),
             (Ok(change), _) => Step::LogIn(change),
-            (Err(Ok(error)), _) => reply_with(error),
-            (Err(Err(failure)), _) => Step::Answer(self.stray(None, failure)),
+            (Err(Denial::Rejected(text)), _) => reply_with(frame::error(text)),
+            (Err(Denial::Failed(failure)), _) => Step::Answer(self.stray(None, failure)),
         }
     }
 
@@ -490,7 +400,7 @@ impl ClientState {
                 self.multi = Some(Multi { doom: Some(Err(failure)), ..Multi::default() });
                 Ok(OK)
             }
-            "watch" => self.watched(command, request, Err(failure)),
+            "watch" => self.watched(request, Err(failure)),
             "client|reply" | "client|tracking" => self.stray(None, failure),
             _ => Err(failure),
         }
@@ -606,9 +516,8 @@ impl ClientState {
 
     fn exec(&mut self) -> Step {
         let Multi { requests, doom, .. } = self.multi.take().unwrap_or_default();
-        let WatchState { key, missed } = std::mem::take(&mut self.watch);
-        let transaction = QueuedTransaction { requests, watched: key };
-        match doom.or(missed.map(|(failure, _)| Err(failure))) {
+        let transaction = QueuedTransaction { requests };
+        match doom.or(self.missed_watch.take().map(|(failure, _)| Err(failure))) {
             Some(answer) => Step::Unwatch(self.executed(&transaction, answer)),
             None => Step::Exec(transaction),
         }
@@ -632,85 +541,28 @@ impl ClientState {
     }
 
     /// Takes in the answer to `WATCH`. After a failure, `EXEC` must not run unguarded.
-    pub(crate) fn watched(
-        &mut self,
-        command: &Command<'_>,
-        request: &Bytes,
-        answer: Answer,
-    ) -> Answer {
-        let WatchState { key, missed } = &mut self.watch;
-        let repeats = missed.as_ref().map(|(_, earlier)| earlier.as_ref() == Some(request));
+    pub(crate) fn watched(&mut self, request: &Bytes, answer: Answer) -> Answer {
+        let repeats =
+            self.missed_watch.as_ref().map(|(_, earlier)| earlier.as_ref() == Some(request));
         match &answer {
-            Ok(reply) if *reply == OK => {
-                key.get_or_insert_with(|| Bytes::copy_from_slice(command.args()[1]));
-                if repeats == Some(true) {
-                    *missed = None;
-                }
-            }
+            Ok(reply) if *reply == OK && repeats == Some(true) => self.missed_watch = None,
             Ok(_) => {}
             Err(failure) => {
                 debug_assert_eq!(failure.outcome, Outcome::NotExecuted);
                 let remedy = (repeats != Some(false)).then(|| Bytes::copy_from_slice(request));
                 let text = format!("{}, at this transaction's WATCH", failure.text).into();
-                *missed = Some((NoReply { text, ..failure.clone() }, remedy));
+                self.missed_watch = Some((NoReply { text, ..failure.clone() }, remedy));
             }
         }
         answer
     }
 
     fn unwatch(&mut self, answer: Answer) -> Step {
-        self.watch = WatchState::default();
+        self.missed_watch = None;
         Step::Unwatch(answer)
     }
 
     // Subscriptions.
-
-    fn subscription(&self, name: &str, names: &[&[u8]]) -> Step {
-        let kind = match name {
-            "subscribe" | "unsubscribe" => TopicKind::Channel,
-            "psubscribe" | "punsubscribe" => TopicKind::Pattern,
-            _ => TopicKind::Shard,
-        };
-        let topics = match names {
-            [] => self.topics[kind as usize].iter().map(|name| (kind, name.clone())).collect(),
-            _ => names.iter().map(|name| (kind, Bytes::copy_from_slice(name))).collect(),
-        };
-        if name.ends_with("unsubscribe") {
-            Step::Unsubscribe(kind, topics)
-        } else {
-            Step::Subscribe(topics)
-        }
-    }
-
-    /// The server has confirmed `topic`. Returns the confirmation for the client.
-    pub(crate) fn subscribed(&mut self, (kind, name): Topic) -> Bytes {
-        if self.topics[kind as usize].insert(name.clone()) {
-            self.topic_bytes += name.len() + TOPIC_BYTES;
-        }
-        self.confirm(kind, "subscribe", Some(&name))
-    }
-
-    /// The same for a topic that was left, or for none where there were none to leave.
-    pub(crate) fn unsubscribed(&mut self, kind: TopicKind, name: Option<&Bytes>) -> Bytes {
-        if let Some(name) = name
-            && self.topics[kind as usize].remove(name)
-        {
-            self.topic_bytes -= name.len() + TOPIC_BYTES;
-        }
-        self.confirm(kind, "unsubscribe", name)
-    }
-
-    fn confirm(&self, kind: TopicKind, verb: &str, name: Option<&Bytes>) -> Bytes {
-        let [channels, patterns, shards] = self.topics.each_ref().map(BTreeSet::len);
-        let (letter, count) = match kind {
-            TopicKind::Channel => ("", channels + patterns),
-            TopicKind::Pattern => ("p", channels + patterns),
-            TopicKind::Shard => ("s", shards),
-        };
-        let verb = frame::bulk(format!("{letter}{verb}").as_bytes());
-        let name = name.map_or(frame::nil(self.login.resp3), |name| frame::bulk(name));
-        frame::push(&[verb, name, frame::integer(count)], self.login.resp3)
-    }
 
     /// In RESP2, a subscriber may do nothing else but `PING`.
     fn while_subscribed(&mut self, command: &Command<'_>) -> Step {
@@ -725,12 +577,6 @@ impl ClientState {
             _ if command.spec().class != Class::State && !is_ours(command) => Step::Vet,
             _ => reply_with(not_while_subscribed(command)),
         }
-    }
-}
-
-impl QueuedTransaction {
-    pub(crate) fn commands(&self) -> impl Iterator<Item = Command<'_>> {
-        self.requests.iter().map(|request| Command::new(resp::words(request)))
     }
 }
 
