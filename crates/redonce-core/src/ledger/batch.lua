@@ -40,6 +40,8 @@ local replies, i, taken = {}, 7, 1
 local list, count, pipeline_end = replies, 0, nil
 -- Whether every reply is an exact integer or a status.
 local plain = true
+-- Outside a pipeline `true` stands for OK, since a status is a table, and costs much more to pack.
+local OK = true
 while batch[i] do
   local head = batch[i]
   if head == true then
@@ -49,23 +51,24 @@ while batch[i] do
     local name, shape, width = batch[i + 1], head % 16384, head % 8192
     local first, denied = count + 1, full and shape < 8192
     count, i = count + (head - shape) / 16384, i + 2
-    if count - first >= 7 and width == 2 and not denied and string.upper(name) == 'SET' then
-      local merged, ok = merge_sets(batch, i, count - first + 1), { ok = 'OK' }
-      for k = first, first + merged - 1 do
-        list[k] = ok
-      end
-      first, i = first + merged, i + merged * width
-    end
     -- The last reply that `while_exact` got. The loop below takes over there.
     local held
-    if count - first >= 16 and (width == 1 or width == 2) and not denied then
-      local fine, why = pcall(while_exact, call, batch, i, name, width, list, first, count)
-      held = #list
-      -- After any other error, a command may have run and left no reply.
-      if held < first or not fine and type(list[held]) == 'number' then
-        error(why)
+    if count - first >= 7 and (width == 1 or width == 2) and not denied then
+      if width == 2 and string.upper(name) == 'SET' then
+        local merged = merge_sets(batch, i, count - first + 1)
+        for k = first, first + merged - 1 do
+          list[k] = OK
+        end
+        first, i = first + merged, i + merged * width
+      elseif count - first >= 16 then
+        local fine, why = pcall(while_exact, call, batch, i, name, width, list, first, count)
+        held = #list
+        -- After any other error, a command may have run and left no reply.
+        if held < first or not fine and type(list[held]) == 'number' then
+          error(why)
+        end
+        i, first = i + (held - first) * width, held
       end
-      i, first = i + (held - first) * width, held
     end
     for k = first, count do
       local reply
@@ -77,6 +80,10 @@ while batch[i] do
         reply = call(name, batch[i])
       elseif width == 2 then
         reply = call(name, batch[i], batch[i + 1])
+      elseif width == 3 then
+        reply = call(name, batch[i], batch[i + 1], batch[i + 2])
+      elseif width == 4 then
+        reply = call(name, batch[i], batch[i + 1], batch[i + 2], batch[i + 3])
       else
         reply = call(name, unpack(batch, i, i + width - 1))
       end
@@ -85,6 +92,8 @@ while batch[i] do
         if reply >= EXACT or reply <= LEAST_EXACT then
           reply, plain = mend(reply, name, batch[i], batch[i + 1]), false
         end
+      elseif kind == 'table' and reply.ok == 'OK' then
+        reply = OK
       elseif kind ~= 'table' or not reply.ok then
         plain = false
         if kind == 'table' and reply.err then
@@ -100,7 +109,7 @@ while batch[i] do
       i = i + width
     end
   elseif head < 0 then
-    list = {}
+    list, OK = {}, { ok = 'OK' }
     replies[count + 1], count, pipeline_end, plain = list, 0, i - head + 1, false
     i = i + 1
   else
@@ -109,6 +118,6 @@ while batch[i] do
     i = i + 2
   end
   if i == pipeline_end then
-    list, count, pipeline_end = replies, #replies, nil
+    list, count, pipeline_end, OK = replies, #replies, nil, true
   end
 end

@@ -1,4 +1,5 @@
 -- The end of every batch: store its receipt, which is `n` and then the list of replies, and answer.
+-- In that list, `true` stands for OK.
 local receipt
 if type(replies) == 'number' then
   -- MessagePack for a double and a list of one, in half the time that cmsgpack takes.
@@ -59,4 +60,13 @@ if added ~= 0 and (added ~= 1 or not call('hmget', ledger, 'live')[1]) then
   call('pexpire', ledger, '0')
 end
 -- The server spends more on turning a table into a reply than the client does on a plain receipt.
-return plain and receipt or replies
+if plain then
+  return receipt
+elseif type(replies) == 'table' then
+  for k = 1, #replies do
+    if replies[k] == true then
+      replies[k] = { ok = 'OK' }
+    end
+  end
+end
+return replies

@@ -1,9 +1,11 @@
 //! Reads a receipt that a batch gave as its answer: one whose replies are all integers or statuses.
 
-use rmp::decode;
+use rmp::{Marker, decode};
 
 use crate::resp::{Frames, write_header};
 
+/// What stands for the commonest status.
+const OK: u8 = Marker::True.to_u8();
 /// How Lua's `{ ok = text }` starts.
 const STATUS: &[u8] = b"\x81\xa2ok";
 
@@ -12,8 +14,13 @@ pub(super) fn replies(mut receipt: &[u8]) -> Option<Frames> {
     let input = &mut receipt;
     let _number: u64 = decode::read_int(input).ok()?;
     let count = decode::read_array_len(input).ok()?;
-    let mut out = Vec::with_capacity(4 * input.len());
+    let mut out = Vec::with_capacity(5 * input.len());
     for _ in 0..count {
+        if let Some(rest) = input.strip_prefix(&[OK]) {
+            *input = rest;
+            out.extend_from_slice(b"+OK\r\n");
+            continue;
+        }
         if let Some(rest) = input.strip_prefix(STATUS) {
             *input = rest;
             // A line end would make the rest of the status the next caller's reply.

@@ -32,8 +32,11 @@ end
 for i = 2, #found do
   if found[i] then
     found[i] = { cmsgpack.unpack(found[i]) }
-    local replies = skip and found[i][2] or {}
+    local replies = found[i][2] or {}
     for k, reply in ipairs(replies) do
+      replies[k] = reply == true and { ok = 'OK' } or reply
+    end
+    for k, reply in ipairs(skip and replies or {}) do
       local size = #cmsgpack.pack(reply)
       if i == 2 and k <= skip then
         replies[k], size = { ok = '\1?' }, 0
