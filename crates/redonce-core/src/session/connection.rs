@@ -533,7 +533,7 @@ impl Connection {
         now: Instant,
     ) -> Result<bool, End<R>> {
         let garbled = |text: String| End::Broken(Symptom::Garbled(text).into());
-        let most = if all { usize::MAX } else { pace::to_wake(common.attempts.len()) };
+        let most = if all { usize::MAX } else { pace::share_of(common.attempts.len()) };
         let mut batched = 0;
         while common.attempts.ended.len() < most && (all || batched < pace::BATCHED_IN_A_TURN) {
             // Most replies are a string or a count for one attempt, and need none of the checks below.

@@ -1,7 +1,8 @@
 //! How much a session does in one turn.
 //!
 //! If all callers' requests went in one write, client and server would wait for each other in
-//! turns. So callers are spread over several slices, each at another point of the round trip.
+//! turns. So callers are spread over two slices or more, each at another point of the round trip.
+//! Smaller ones than that cost both sides more in system calls than they gain.
 
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ pub(super) const SHARED: usize = 16 * 1024;
 /// The server is slower with protected commands, so each counts as several.
 pub(super) const PROTECTED_WEIGHT: usize = 3;
 /// A turn sends only one batch, so it stops reading once this many writes have their replies.
-pub(super) const BATCHED_IN_A_TURN: usize = SLICE / PROTECTED_WEIGHT / 2;
+pub(super) const BATCHED_IN_A_TURN: usize = SLICE / PROTECTED_WEIGHT;
 /// Fewer callers do not pay for the system calls of a slice of their own.
 pub(super) const LEAST: usize = 16;
 /// Fewer writes cost the server less than their batch does. Among reads, they wait for one turn.
@@ -25,14 +26,10 @@ pub(super) const FEW_WRITES: usize = 16;
 /// From this much idleness on, the server may have closed the connection unnoticed.
 pub(super) const IDLE: Duration = Duration::from_micros(250);
 
-/// How many of a session's callers a turn wakes. Their next requests are written before more wake.
-pub(super) fn to_wake(callers: usize) -> usize {
-    callers.div_ceil(4).clamp(LEAST, SLICE)
-}
-
-/// How many of them a batch takes. Each batch has its price on the server, so two share them.
-pub(super) fn to_batch(callers: usize) -> usize {
-    callers.div_ceil(2).max(LEAST)
+/// How many of a session's callers a turn wakes, and a batch takes. Their next requests are written
+/// before more wake.
+pub(super) fn share_of(callers: usize) -> usize {
+    callers.div_ceil(2).clamp(LEAST, SLICE)
 }
 
 // The proxy's clients wake one by one, so its slices would hold a few commands each, and every

@@ -48,7 +48,7 @@ impl Slicer {
         connection.drop_spent_ledger(attempts, out, now);
         connection.drop_large_receipts(out, now);
         let (mut taken, mut bytes, mut timeout, mut refusal) = (0, 0, settings.timeout, None);
-        let to_batch = pace::to_batch(attempts.len());
+        let to_batch = pace::share_of(attempts.len());
         // The callers that this turn wakes will fill the next slice at once.
         let mut may_wait = !self.overdue && attempts.ended.len() >= pace::LEAST;
         while room > 0 && taken < SLICE && bytes < SLICE_BYTES && self.tickets.len() < to_batch {

@@ -1,8 +1,8 @@
 //! One call, from its deadline to its answers.
 //!
-//! Every attempt is made by one loop, `Call::run`: route, plan, attempt, judge. A command or a
-//! pipeline is a `Sequence` for that loop, and a transaction an `Atomic`. The library and the proxy
-//! share this path, which carries RESP bytes.
+//! One loop, `Call::run`, routes, plans, attempts and judges. A command or a pipeline is a `Sequence`
+//! for that loop, and a transaction an `Atomic`. Most lone commands are answered at their first
+//! attempt, and never enter it. The library and the proxy share this path, which carries RESP bytes.
 //!
 //! `Call`'s methods stand in two files: its interface and its terms here, and the loop in `run.rs`.
 //! Each other file does one job, in functions that take the call.
@@ -10,6 +10,7 @@
 mod atomic;
 mod attempt;
 mod confirm;
+mod lone;
 mod options;
 mod own_request;
 mod patience;
@@ -51,10 +52,9 @@ use redonce_core::{
 };
 pub(crate) use replicate::{has_changed, is_executed};
 use run::{AttemptCount, Past};
-use sequence::Sequence;
 pub(crate) use sweep::sweep;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, Level};
+use tracing::Instrument;
 #[cfg(feature = "cache")]
 pub(crate) use tracked::read_tracked;
 pub use undelivered::Undelivered;
@@ -114,20 +114,16 @@ impl<'a> Call<'a> {
     pub async fn command(&mut self, command: &Command<'_>) -> CommandResult {
         self.operation = command.spec().name;
         let Some(_running) = self.pool.start_call() else { return Err(self.closed()) };
-        let (commands, mut answer) = (std::slice::from_ref(command), [None]);
-        if pop::is_plain_pop(self, command) {
-            answer[0] = Some(pop::run_plain(self, command).await);
-        } else if prepare::is_ready(self, command) && !tracing::span_enabled!(Level::DEBUG) {
-            // Most commands need no preparing, and their future is kept small: it is boxed for each call.
-            let mut sequence = Sequence::new(self, commands, &mut answer);
-            if let Err(error) = self.run(&mut sequence).await {
-                sequence.fail(&error);
+        let answer = match lone::plan(self, command) {
+            Some((node, way)) => {
+                let request = Request::of(std::slice::from_ref(command), &way);
+                match attempt::send(self, &node, &request).await {
+                    Ok(reply) if sequence::is_answer(&request, &reply) => Ok(reply),
+                    ending => lone::resume(self, &node, &request, ending).await,
+                }
             }
-        }
-        if answer[0].is_none() {
-            self.in_span(self.operation, commands, &mut answer).await;
-        }
-        let answer = answer[0].take().unwrap_or_else(|| Err(self.fail(Cause::Closed)));
+            None => lone::run(self, command).await,
+        };
         self.returned(answer.as_ref().err().map(|error| &**error), error_type([&answer]));
         answer
     }

@@ -105,8 +105,8 @@ pub(super) async fn run(call: &mut Call<'_>, plain: &Command<'_>, lua_only: bool
             } else {
                 Cause::Deadline
             };
-            let unknown = |server: &Server| call.end_only_attempt(cause.into(), true, server);
-            return Err(with_server(&pool, plain, unknown));
+            call.count_attempt();
+            return Err(with_server(&pool, plain, |server| call.end(cause.into(), true, server)));
         }
     };
     pending.work = None;

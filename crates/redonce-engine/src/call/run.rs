@@ -61,19 +61,39 @@ impl<'a> Call<'a> {
             if may_wait && patience::sit_out(self, work.need(), &target).await? {
                 continue;
             }
-            self.attempts.0 += 1;
+            self.count_attempt();
             let started = self.latest;
             match work.attempt(self, &target).await {
-                Ok(counted) => {
-                    if matches!(counted, Counted::No) {
-                        self.attempts.0 -= 1;
-                    }
-                    drop(self.take_turn());
-                }
+                Ok(counted) => self.answered(counted),
                 Err(unanswered) => self.recover(work, unanswered, &target, started).await?,
             }
         }
         Ok(())
+    }
+
+    /// The same after a `first` attempt at `target`, which was made outside the loop.
+    pub(super) async fn run_after(
+        &mut self,
+        work: &mut impl Work,
+        target: &Target<'_>,
+        first: Result<Counted, Unanswered>,
+    ) -> Ended<()> {
+        match first {
+            Ok(counted) => self.answered(counted),
+            Err(unanswered) => self.recover(work, unanswered, target, self.started).await?,
+        }
+        self.run(work).await
+    }
+
+    pub(super) fn count_attempt(&mut self) {
+        self.attempts.0 += 1;
+    }
+
+    fn answered(&mut self, counted: Counted) {
+        if matches!(counted, Counted::No) {
+            self.attempts.0 -= 1;
+        }
+        drop(self.take_turn());
     }
 
     /// The same for a request of redonce's own. If it succeeds, its attempts are not the call's.
@@ -118,7 +138,7 @@ impl<'a> Call<'a> {
                     Some(Err(reason)) => Fate::NotRun(reason, Price::Backoff),
                     None => Fate::NotRun(Cause::Deadline.into(), Price::Never),
                 };
-                self.attempts.0 += 1;
+                self.count_attempt();
                 self.go_on(fate, router.home()).await?;
             }
         })
@@ -129,7 +149,7 @@ impl<'a> Call<'a> {
         &'f mut self,
         work: &'f mut impl Work,
         mut unanswered: Unanswered,
-        target: &'f Target<'a>,
+        target: &'f Target<'f>,
         started: Instant,
     ) -> BoxFuture<'f, Ended<()>> {
         Box::pin(async move {
@@ -311,16 +331,5 @@ impl<'a> Call<'a> {
         let first = self.past.as_ref().and_then(|past| past.first.clone());
         let error = CallError::new(reason, self.attempts.0, server.name());
         Box::new(CallError { unknown, first, passes_on: self.options.patient, ..error })
-    }
-
-    /// The error of a call whose one attempt was made outside the loop.
-    pub(super) fn end_only_attempt(
-        &mut self,
-        reason: Reason,
-        unknown: bool,
-        server: &Server,
-    ) -> Box<CallError> {
-        self.attempts.0 += 1;
-        self.end(reason, unknown, server)
     }
 }

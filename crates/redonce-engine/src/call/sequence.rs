@@ -27,7 +27,7 @@ use crate::{
 /// The most commands that one plan looks at, so that many short steps don't each scan them all.
 const HORIZON: u16 = 16_384;
 
-pub(super) struct Sequence<'s, 'c> {
+struct Sequence<'s, 'c> {
     /// Those from `next` on are open, in their order.
     commands: Cow<'s, [Command<'c>]>,
     next: usize,
@@ -62,7 +62,7 @@ struct Marks {
 }
 
 impl<'s, 'c> Sequence<'s, 'c> {
-    pub(super) fn new(
+    fn new(
         call: &Call<'_>,
         commands: &'s [Command<'c>],
         answers: &'s mut [Option<CommandResult>],
@@ -86,7 +86,7 @@ impl<'s, 'c> Sequence<'s, 'c> {
     }
 
     /// Gives the open commands the error that ended the call, each with what is true of it.
-    pub(super) fn fail(&mut self, error: &CallError) {
+    fn fail(&mut self, error: &CallError) {
         for at in self.next..self.commands.len() {
             // Until a successor has taken a write, nothing shows that it still owns the keys.
             let in_doubt = (error.unknown && at < self.next + self.sent)
@@ -161,6 +161,23 @@ impl<'s, 'c> Sequence<'s, 'c> {
             call.go_bare(&node.server, &open[..count], FallbackReason::Refused)?;
         }
         Ok((count, way))
+    }
+
+    /// Takes how the last attempt has ended.
+    async fn take(
+        &mut self,
+        call: &mut Call<'_>,
+        target: &Target<'_>,
+        way: &Way,
+        ending: Result<Bytes, Unanswered>,
+    ) -> Result<Counted, Unanswered> {
+        match ending {
+            Ok(replies) => self.rule(call, target, way, replies).await,
+            Err(unanswered) => match unanswered.fate {
+                Fate::Aborted(replies) => self.rule_aborted(call, target, replies).await,
+                _ => Err(unanswered),
+            },
+        }
     }
 
     /// Takes the answers out of the replies to the last attempt.
@@ -334,42 +351,26 @@ impl Work for Sequence<'_, '_> {
         let request = Request::new(&self.commands[self.next..][..count], &way, target);
         // Only while the answers are in their order, so that those given are the first.
         let request = Request { divisible: call.divisible && self.marks.is_none(), ..request };
-        let replies = match way {
-            Way::Wait => call.wait(target, &request.commands[0]).await?,
+        let ending = match way {
+            Way::Wait => call.wait(target, &request.commands[0]).await,
             _ if attempt::may_use_replica(call, &request) => {
-                attempt::read_from_replica(call, &target.node, request).await?
+                attempt::read_from_replica(call, &target.node, request).await
             }
-            _ => {
-                let result = if replicate::is_wanted(call, &request) {
-                    replicate::send(call, &target.node, request).await
-                } else {
-                    attempt::send(call, &target.node, &request).await
-                };
-                match result {
-                    Ok(replies) => replies,
-                    Err(unanswered) => {
-                        let Fate::Aborted(replies) = unanswered.fate else {
-                            return Err(unanswered);
-                        };
-                        return self.rule_aborted(call, target, replies).await;
-                    }
-                }
+            _ if replicate::is_wanted(call, &request) => {
+                replicate::send(call, &target.node, request).await
             }
+            _ => attempt::send(call, &target.node, &request).await,
         };
-        let spec = request.commands[0].spec();
-        let is_answer = match way {
-            Way::Ungrouped => Reply::is_exact(spec, &replies),
-            Way::Group(_) => false,
-            _ => count == 1 && !replies.starts_with(b"-") && !spec.has(Flags::OVERHEARD),
-        };
-        if !is_answer {
-            return self.rule(call, target, &way, replies).await;
+        match ending {
+            Ok(reply) if is_answer(&request, &reply) => {
+                self.answer(self.next, Ok(reply));
+                (self.next, self.sent, self.horizon) = (self.next + 1, 0, self.horizon.max(2));
+                self.no_lua = false;
+                call.progressed();
+                Ok(Counted::Yes)
+            }
+            ending => self.take(call, target, &way, ending).await,
         }
-        self.answer(self.next, Ok(replies));
-        (self.next, self.sent, self.horizon) = (self.next + 1, 0, self.horizon.max(2));
-        self.no_lua = false;
-        call.progressed();
-        Ok(Counted::Yes)
     }
 
     fn keys(&self) -> Vec<&[u8]> {
@@ -392,6 +393,37 @@ impl Work for Sequence<'_, '_> {
         for mark in &mut self.marks().successors[sent] {
             mark.get_or_insert_with(|| successor.clone());
         }
+    }
+}
+
+/// Whether `request` is one command, and `reply` is its answer as it stands.
+#[inline(always)]
+pub(super) fn is_answer(request: &Request<'_>, reply: &[u8]) -> bool {
+    let [command] = request.commands else { return false };
+    match request.way {
+        Way::Ungrouped => Reply::is_exact(command.spec(), reply),
+        Way::Group(_) => false,
+        _ => !reply.starts_with(b"-") && !command.spec().has(Flags::OVERHEARD),
+    }
+}
+
+/// Runs the commands of `first`, an attempt that was made outside the loop and has had this `ending`.
+pub(super) async fn resume(
+    call: &mut Call<'_>,
+    target: &Target<'_>,
+    first: &Request<'_>,
+    ending: Result<Bytes, Unanswered>,
+    answers: &mut [Option<CommandResult>],
+) {
+    let mut sequence = Sequence {
+        sent: first.commands.len(),
+        was_native: matches!(first.way, Way::Native),
+        ..Sequence::new(call, first.commands, answers)
+    };
+    call.count_attempt();
+    let result = sequence.take(call, target, first.way, ending).await;
+    if let Err(error) = call.run_after(&mut sequence, target, result).await {
+        sequence.fail(&error);
     }
 }
 

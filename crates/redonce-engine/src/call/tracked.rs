@@ -37,7 +37,8 @@ pub(crate) async fn read_tracked(
         }
         // It has had its time, and a second try would only add to a busy server's work.
         Err(Fate::NotRun(reason, Price::Never)) if !reason.cause.is_final() => {
-            let error = call.end_only_attempt(reason, false, &node.server);
+            call.count_attempt();
+            let error = call.end(reason, false, &node.server);
             call.returned(Some(&error), None);
             Some(Err(error))
         }

@@ -147,19 +147,21 @@ impl Router {
     }
 
     /// The one slot of all the keys of `commands`, where slots matter and there are keys.
+    #[inline(always)]
     pub(crate) fn slot_of(&self, commands: &[Command<'_>]) -> Result<Option<u16>, Reason> {
-        if !self.is_cluster() {
-            return Ok(None);
-        }
-        let mut slots = commands.iter().flat_map(Command::keys).map(slot);
-        let first = slots.next();
-        if slots.all(|slot| Some(slot) == first) {
-            Ok(first)
-        } else {
-            Err(Reason::refused(
-                "CROSSSLOT the keys are in different slots: give them one hash tag, as in \
-                 {user1}:name and {user1}:age",
-            ))
-        }
+        if self.is_cluster() { common_slot(commands) } else { Ok(None) }
+    }
+}
+
+fn common_slot(commands: &[Command<'_>]) -> Result<Option<u16>, Reason> {
+    let mut slots = commands.iter().flat_map(Command::keys).map(slot);
+    let first = slots.next();
+    if slots.all(|slot| Some(slot) == first) {
+        Ok(first)
+    } else {
+        Err(Reason::refused(
+            "CROSSSLOT the keys are in different slots: give them one hash tag, as in \
+             {user1}:name and {user1}:age",
+        ))
     }
 }
