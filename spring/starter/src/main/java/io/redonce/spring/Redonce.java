@@ -154,7 +154,10 @@ public class Redonce {
     return (T) rows.getOrLoad(name, ttl, template.getValueSerializer(), loader);
   }
 
-  /** Deletes a key of {@link #getOrLoad}. A load that has begun earlier will not store its row. */
+  /**
+   * Deletes a key of {@link #getOrLoad}. A load that has begun earlier will not store its row. In
+   * an outage it waits or fails as any delete does.
+   */
   public <K> void evict(RedisOperations<K, ?> template, K key) {
     rows.evict(Rows.bytes(template.getKeySerializer(), key));
   }

@@ -2,6 +2,7 @@ package io.redonce.tests;
 
 import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
+import static org.junit.jupiter.api.Assertions.assertTimeout;
 import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
 import java.time.Duration;
@@ -170,6 +171,21 @@ class CacheManagersTest extends WithRedis {
 
       assertThat(users.page(() -> "again")).isEqualTo("mended");
       assertThat(Configurer.UNREADABLE).singleElement().isInstanceOf(RedisCache.class);
+
+      // Such a load has no lease, and still its store neither waits for Redis nor fails.
+      direct(redis -> redis.set("rows::page", "not serialized"));
+      Supplier<String> duringCrash =
+          () -> {
+            server.kill();
+            return "last";
+          };
+      assertTimeout(
+          Duration.ofSeconds(30),
+          () -> {
+            while (!users.page(duringCrash).equals("last")) {
+              Thread.sleep(10);
+            }
+          });
     }
   }
 

@@ -3,9 +3,11 @@ package io.redonce.tests;
 import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
 
+import io.micrometer.core.instrument.MeterRegistry;
 import io.redonce.demo.Crowd;
 import io.redonce.demo.RedisServer;
 import io.redonce.spring.NotExecutedException;
+import io.redonce.spring.Redonce;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.LinkedHashMap;
@@ -21,6 +23,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.EnumSource;
+import org.junit.jupiter.params.provider.ValueSource;
 import org.springframework.cache.Cache;
 import org.springframework.cache.CacheManager;
 import org.springframework.dao.DataAccessException;
@@ -304,39 +307,72 @@ class CacheTest extends WithRedis {
       Rows rows = app.bean(Rows.class);
       rows.get("evicted", () -> "old");
       rows.get("put", () -> "old");
+      app.redis().opsForValue().set("by hand", "old");
       app.increment("saved");
-      try (Jedis redis = new Jedis("127.0.0.1", saving.port())) {
-        redis.save();
-      }
+      save(saving);
       saving.kill();
 
-      rows.evict("evicted");
+      final List<CompletableFuture<?>> changes =
+          List.of(
+              inBackground(() -> rows.evict("evicted")),
+              inBackground(() -> rows.put("put", "new")),
+              inBackground(() -> app.bean(Redonce.class).evict(app.redis(), "by hand")));
+      App.eventually(() -> deletesOwed(app) == changes.size());
       assertThat(rows.get("evicted", () -> "new")).isEqualTo("new");
-      CompletableFuture<String> put = SlowLoad.inBackground(() -> rows.put("put", "new"));
-      App.eventually(() -> !rows.get("put", () -> "new").equals("old"));
       saving.start();
 
-      assertThat(put.join()).isEqualTo("new");
+      changes.forEach(CompletableFuture::join);
       assertThat(app.increment("saved")).isEqualTo(2);
+      assertThat(app.redis().hasKey("by hand")).isFalse();
       App.eventually(() -> !app.redis().hasKey("rows::evicted"));
       assertThat(rows.get("put", () -> "new")).isEqualTo("new");
     }
   }
 
   /** On Jedis, since Boot 4's own writer does not wait for a change on Lettuce, and never fails. */
-  @Test
-  void changeOfValueThatNeverExpiresFailsInLongOutageAsItDoesDirectly() {
-    try (App app = App.on(server.port(), "jedis", "~.timeout=1s " + App.HASTY, Rows.class)) {
+  @ParameterizedTest
+  @ValueSource(strings = {"", "spring.cache.redis.time-to-live=1h", "redonce.caches.rows.ttl=1h"})
+  void changesFailInLongOutageAsTheyDoDirectlyAndTheirKeysGoAfterIt(
+      String ttl, @TempDir Path folder) throws Exception {
+    String settings = "~.timeout=1s " + App.HASTY + " " + ttl;
+    try (RedisServer saving = new RedisServer("--dir", folder.toString());
+        App app = App.on(saving.port(), "jedis", settings, Rows.class)) {
       Rows rows = app.bean(Rows.class);
-      rows.get("k", () -> "old");
-      server.kill();
+      rows.put("evicted", "old");
+      rows.put("put", "old");
+      rows.put("cleared", "old");
+      app.redis().opsForValue().set("by hand", "old");
+      app.increment("saved");
+      save(saving);
+      saving.kill();
 
       for (Runnable change :
-          List.<Runnable>of(() -> rows.evict("k"), rows::clear, () -> rows.put("k", "new"))) {
+          List.<Runnable>of(
+              () -> rows.evict("evicted"),
+              () -> rows.put("put", "new"),
+              rows::clear,
+              () -> app.bean(Redonce.class).evict(app.redis(), "by hand"))) {
         assertThatThrownBy(change::run).isInstanceOf(DataAccessException.class);
       }
-      assertThat(rows.get("k", () -> "new")).isEqualTo("new");
+      assertThat(rows.get("evicted", () -> "new")).isEqualTo("new");
+
+      saving.start();
+      App.eventually(() -> app.redis().keys("*").equals(Set.of("saved")));
     }
+  }
+
+  private static CompletableFuture<?> inBackground(Runnable change) {
+    return CompletableFuture.runAsync(change, task -> new Thread(task).start());
+  }
+
+  private static void save(RedisServer server) {
+    try (Jedis redis = new Jedis("127.0.0.1", server.port())) {
+      redis.save();
+    }
+  }
+
+  private static double deletesOwed(App app) {
+    return app.bean(MeterRegistry.class).get("redonce.cache.deletes.owed").gauge().value();
   }
 
   @Test
@@ -377,9 +413,10 @@ class CacheTest extends WithRedis {
       assertThat(keys.stream().map(key -> rows.get(key, () -> "new"))).containsOnly("new");
 
       topology.crash("rows::k");
-      rows.evict("k");
-      assertThat(rows.get("k", () -> "newer")).isEqualTo("newer");
+      final CompletableFuture<?> eviction = inBackground(() -> rows.evict("k"));
+      App.eventually(() -> rows.get("k", () -> "newer").equals("newer"));
       topology.recover("rows::k");
+      eviction.join();
       App.eventually(() -> !app.redis().hasKey("rows::k"));
     }
   }

@@ -1,12 +1,17 @@
 package io.redonce.tests;
 
 import static org.assertj.core.api.Assertions.assertThat;
+import static org.assertj.core.api.Assertions.assertThatThrownBy;
+import static org.junit.jupiter.api.Assertions.assertTimeout;
 
 import io.redonce.demo.Crowd;
+import io.redonce.spring.NotExecutedException;
 import java.sql.Connection;
+import java.time.Duration;
 import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Phaser;
+import java.util.function.Consumer;
 import java.util.function.Supplier;
 import javax.sql.DataSource;
 import org.junit.jupiter.api.Test;
@@ -16,6 +21,7 @@ import org.springframework.data.redis.cache.RedisCacheManager;
 import org.springframework.data.redis.connection.RedisConnectionFactory;
 import org.springframework.jdbc.core.JdbcTemplate;
 import org.springframework.jdbc.datasource.ConnectionHolder;
+import org.springframework.transaction.TransactionStatus;
 import org.springframework.transaction.support.TransactionSynchronizationManager;
 import org.springframework.transaction.support.TransactionTemplate;
 
@@ -118,6 +124,42 @@ class CacheTransactionTest extends WithRedis {
             here.put("k", "put");
           });
       assertThat(here.get("k", query)).isEqualTo("put");
+    }
+  }
+
+  /** On Jedis, since Boot 4's own writer never fails an eviction on Lettuce. */
+  @Test
+  void evictionInOutageRollsItsTransactionBack() {
+    String settings = "~.timeout=1s redonce.caches.rows.ttl=1h";
+    try (App app = App.on(server.port(), "jedis", settings, Rows.class, Database.class)) {
+      JdbcTemplate sql = app.bean(JdbcTemplate.class);
+      Consumer<TransactionStatus> change =
+          transaction -> {
+            sql.update("update product set name = 'new'");
+            app.bean(Rows.class).evict("k");
+          };
+      server.kill();
+
+      assertThatThrownBy(() -> app.bean(TransactionTemplate.class).executeWithoutResult(change))
+          .isInstanceOf(NotExecutedException.class);
+      assertThat(Database.read(sql)).isEqualTo("old");
+    }
+  }
+
+  @Drivers
+  void outageThatMeetsOnlyTheSecondEvictionsNeitherFailsNorHoldsTheCommit(String driver) {
+    try (App app = App.on(server.port(), driver, Rows.PATIENT, Rows.class, Database.class)) {
+      Rows rows = app.bean(Rows.class);
+      Consumer<TransactionStatus> change =
+          transaction -> {
+            rows.evict("k");
+            rows.clear();
+            server.kill();
+          };
+
+      assertTimeout(
+          Duration.ofSeconds(30),
+          () -> app.bean(TransactionTemplate.class).executeWithoutResult(change));
     }
   }
 

@@ -44,6 +44,14 @@ final class Leases {
     return Outcomes.hasCause(failure, "pool timeout");
   }
 
+  /**
+   * Whether a change has met an outage, so that the proxy deletes its key when Redis is back. That
+   * debt is lost if this process ends first, so the change must not pass for done.
+   */
+  static boolean isDeleteOwed(Throwable failure) {
+    return Outcomes.hasCause(failure, "delete owed");
+  }
+
   /** The key's value. Of all processes that miss it, one runs {@code loader}. */
   byte[] getOrLoad(Claim claim, Supplier<byte[]> loader, Function<byte[], Duration> ttl) {
     Caller caller = Caller.current();
@@ -64,7 +72,7 @@ final class Leases {
         return old;
       }
       if (!claim.fill(value, ttl.apply(value))) {
-        put(claim.key(), value, ttl.apply(value));
+        putLoaded(claim.key(), value, ttl.apply(value));
       }
       return value;
     } finally {
@@ -81,38 +89,30 @@ final class Leases {
     return (byte[]) call("REDONCE.GET", key);
   }
 
-  /** Says whether it is stored. If not, Redis is away, and the proxy owes a delete of the key. */
-  boolean put(byte[] key, byte[] value, Duration ttl) {
-    return change(isLimit(ttl), expiring(ttl, "REDONCE.PUT", key, value)) != null;
+  void put(byte[] key, byte[] value, Duration ttl) {
+    call(expiring(ttl, "REDONCE.PUT", key, value));
   }
 
-  /** Says how many keys it has deleted by now. */
-  long evict(byte[] key, boolean expires) {
-    return change(expires, "REDONCE.EVICT", key) instanceof Long count ? count : 0;
+  /** Stores what a load without a token has found. In an outage its caller goes on without that. */
+  void putLoaded(byte[] key, byte[] value, Duration ttl) {
+    try {
+      put(key, value, ttl);
+    } catch (DataAccessException failure) {
+      if (!isDeleteOwed(failure)) {
+        throw failure;
+      }
+    }
+  }
+
+  /** Says how many keys it has deleted. */
+  long evict(byte[] key) {
+    return (Long) call("REDONCE.EVICT", key);
   }
 
   /** The same for a pattern. It {@code mayBlock} the server with {@code KEYS}. */
-  long clear(byte[] pattern, boolean mayBlock, boolean expires) {
-    Object reply =
-        mayBlock
-            ? change(expires, "REDONCE.CLEAR", pattern, "KEYS")
-            : change(expires, "REDONCE.CLEAR", pattern);
-    return reply instanceof Long count ? count : 0;
-  }
-
-  /**
-   * The reply, or null if a delete is owed. That is lost if this process ends first, so it passes
-   * for done only where the old value {@code expires}.
-   */
-  private Object change(boolean expires, Object... words) {
-    try {
-      return call(words);
-    } catch (DataAccessException failure) {
-      if (expires && Outcomes.hasCause(failure, "delete owed")) {
-        return null;
-      }
-      throw failure;
-    }
+  long clear(byte[] pattern, boolean mayBlock) {
+    return (Long)
+        (mayBlock ? call("REDONCE.CLEAR", pattern, "KEYS") : call("REDONCE.CLEAR", pattern));
   }
 
   Object call(Object... words) {

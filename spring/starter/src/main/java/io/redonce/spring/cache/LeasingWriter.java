@@ -4,12 +4,11 @@ import java.lang.reflect.InvocationHandler;
 import java.lang.reflect.Method;
 import java.lang.reflect.Proxy;
 import java.time.Duration;
-import java.util.Map;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.concurrent.locks.LockSupport;
+import java.util.function.LongSupplier;
 import java.util.function.Supplier;
 import org.springframework.beans.DirectFieldAccessor;
 import org.springframework.dao.DataAccessException;
@@ -32,9 +31,6 @@ final class LeasingWriter implements InvocationHandler {
   private final Ttls ttls;
   private final CacheStatisticsCollector statistics;
   private final boolean clearsWithKeys;
-
-  /** For each cache that this instance has stored in, whether all those entries had a TTL. */
-  private final Map<String, Boolean> allExpire = new ConcurrentHashMap<>();
 
   private LeasingWriter(RedisCacheWriter writer, Leases leases, Ttls ttls) {
     this.writer = writer;
@@ -66,9 +62,6 @@ final class LeasingWriter implements InvocationHandler {
       return method.getName().equals("equals") ? proxy == words[0] : springs.get();
     }
     Duration ttl = applyTtl(key, words);
-    if (words.length > 3 && (words[2] instanceof byte[] || words[2] instanceof Supplier)) {
-      noteStore(cache, ttl);
-    }
     return switch (method.getName()) {
       case "get" ->
           words.length == 5
@@ -76,12 +69,9 @@ final class LeasingWriter implements InvocationHandler {
               : get(cache, key, ttl, springs);
       case "retrieve" -> retrieve(cache, key, ttl, springs);
       case "put" -> put(cache, key, (byte[]) words[2], ttl, springs);
-      case "remove", "evict", "evictIfPresent" ->
-          orElse(() -> deleted(cache, leases.evict(key, expires(cache, key))), springs);
+      case "remove", "evict", "evictIfPresent" -> delete(cache, () -> leases.evict(key), springs);
       case "clean", "clear", "invalidate" ->
-          orElse(
-              () -> deleted(cache, leases.clear(key, clearsWithKeys, expires(cache, key))),
-              springs);
+          delete(cache, () -> leases.clear(key, clearsWithKeys), springs);
       default -> springs.get();
     };
   }
@@ -95,18 +85,6 @@ final class LeasingWriter implements InvocationHandler {
       }
     }
     return null;
-  }
-
-  private void noteStore(String cache, Duration ttl) {
-    Boolean known = allExpire.get(cache);
-    if (known == null || known && !Leases.isLimit(ttl)) {
-      allExpire.merge(cache, Leases.isLimit(ttl), Boolean::logicalAnd);
-    }
-  }
-
-  /** Whether the entries of {@code cache} are known to have a TTL. */
-  private boolean expires(String cache, byte[] key) {
-    return allExpire.getOrDefault(cache, Leases.isLimit(ttls.of(key, null)));
   }
 
   private Object orElse(Supplier<Object> ours, Supplier<Object> springs) {
@@ -199,31 +177,49 @@ final class LeasingWriter implements InvocationHandler {
 
   private Object put(
       String cache, byte[] key, byte[] value, Duration ttl, Supplier<Object> springs) {
-    Supplier<Object> ours =
-        () -> {
-          if (StringEntry.fills(key, value, ttl) || leases.put(key, value, ttl)) {
-            statistics.incPuts(cache);
-          } else {
-            putAfterOutage(key, value, ttl, springs);
-          }
-          return null;
-        };
-    return orElse(ours, springs);
+    try {
+      if (!StringEntry.isWriting()) {
+        leases.put(key, value, ttl);
+      } else if (!StringEntry.fills(key, value, ttl)) {
+        leases.putLoaded(key, value, ttl);
+      }
+      statistics.incPuts(cache);
+    } catch (DataAccessException failure) {
+      noteOrThrow(failure);
+      // It sits out a short outage, and fails in a long one.
+      springs.get();
+      if (Leases.isDeleteOwed(failure)) {
+        outlastOwedDelete(key, value, ttl);
+      }
+    }
+    return null;
   }
 
-  /** Spring's writer sits out a short outage. After a long one, the owed delete has to do. */
-  private void putAfterOutage(byte[] key, byte[] value, Duration ttl, Supplier<Object> springs) {
+  /** That delete may come after Spring's put, and until it has, the proxy shows no value. */
+  private void outlastOwedDelete(byte[] key, byte[] value, Duration ttl) {
     try {
-      springs.get();
-      // That delete may still come, and until it has, the proxy shows no value.
       for (int stores = 0; stores < MOST_STORES && leases.get(key) == null; stores++) {
         LockSupport.parkNanos(STORE_PAUSE_NANOS);
-        if (!leases.put(key, value, ttl)) {
-          return;
-        }
+        leases.put(key, value, ttl);
       }
     } catch (DataAccessException outage) {
+      // Spring's put has succeeded, so at worst the key is loaded again.
       leases.noteFailure(outage);
+    }
+  }
+
+  private Object delete(String cache, LongSupplier ours, Supplier<Object> springs) {
+    try {
+      long count = ours.getAsLong();
+      statistics.incDeletesBy(cache, (int) Math.min(count, Integer.MAX_VALUE));
+      return count > 0;
+    } catch (DataAccessException failure) {
+      if (Leases.isDeleteOwed(failure) && SecondEvictions.areRunning()) {
+        // The application has not asked for this one, so it must not wait for it.
+        return false;
+      }
+      noteOrThrow(failure);
+      return springs.get();
     }
   }
 
@@ -235,10 +231,5 @@ final class LeasingWriter implements InvocationHandler {
       statistics.incHits(cache);
     }
     return value;
-  }
-
-  private boolean deleted(String cache, long count) {
-    statistics.incDeletesBy(cache, (int) Math.min(count, Integer.MAX_VALUE));
-    return count > 0;
   }
 }

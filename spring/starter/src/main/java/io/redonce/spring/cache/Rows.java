@@ -1,10 +1,12 @@
 package io.redonce.spring.cache;
 
+import io.redonce.spring.route.Lines;
 import io.redonce.spring.route.Route;
 import io.redonce.spring.support.Words;
 import java.time.Duration;
 import java.util.Arrays;
 import java.util.function.Supplier;
+import org.springframework.dao.DataAccessException;
 import org.springframework.data.redis.serializer.RedisSerializer;
 import org.springframework.util.Assert;
 
@@ -19,10 +21,12 @@ public final class Rows {
   private static final byte[] ABSENT = Words.bytes("\0redonce:absent");
 
   private final Leases leases;
+  private final Lines lines;
 
   /** For the keys behind {@code route}. */
   public Rows(Route route) {
     leases = new Leases(route.cacheLines(), CacheProperties.DEFAULTS);
+    lines = route.lines();
   }
 
   /** What a template sends for {@code value}. One with no serializer takes bytes as they are. */
@@ -57,7 +61,15 @@ public final class Rows {
 
   /** Deletes the key, and keeps a load that has begun from storing. */
   public void evict(byte[] key) {
-    leases.evict(key, true);
+    try {
+      leases.evict(key);
+    } catch (DataAccessException failure) {
+      if (!Leases.isDeleteOwed(failure)) {
+        throw failure;
+      }
+      // A plain delete sits out a short outage. It waits apart from the cache, which still answers.
+      lines.call("DEL", key);
+    }
   }
 
   private static boolean isAbsence(byte[] value, RedisSerializer<?> values) {

@@ -21,6 +21,8 @@ final class SecondEvictions implements TransactionSynchronization {
 
   private static final Object ALL_KEYS = new Object();
 
+  private static final ThreadLocal<Boolean> RUNNING = new ThreadLocal<>();
+
   private record Eviction(Cache cache, Object key) {}
 
   private final Set<Eviction> evictions = new LinkedHashSet<>();
@@ -50,6 +52,11 @@ final class SecondEvictions implements TransactionSynchronization {
     if (TransactionSynchronizationManager.getResource(RESOURCE) instanceof SecondEvictions own) {
       own.evictions.remove(new Eviction(cache, key));
     }
+  }
+
+  /** Whether the eviction that this thread is making is a second one. */
+  static boolean areRunning() {
+    return RUNNING.get() != null;
   }
 
   @Override
@@ -89,6 +96,7 @@ final class SecondEvictions implements TransactionSynchronization {
 
   private void evict() {
     for (Eviction eviction : evictions) {
+      RUNNING.set(true);
       try {
         if (eviction.key() == ALL_KEYS) {
           eviction.cache().clear();
@@ -97,6 +105,8 @@ final class SecondEvictions implements TransactionSynchronization {
         }
       } catch (RuntimeException failure) {
         log.warn("The cache '" + eviction.cache().getName() + "' may keep an old row", failure);
+      } finally {
+        RUNNING.remove();
       }
     }
     evictions.clear();

@@ -36,10 +36,15 @@ final class StringEntry extends Entry {
     return entry;
   }
 
-  /** Takes in a put, and says whether it was that of a load and needs nothing more. */
+  /** Whether this thread is storing what a {@code @Cacheable} method has returned. */
+  static boolean isWriting() {
+    return WRITER.get() != null;
+  }
+
+  /** Takes in the put of a thread that is writing, and says whether it needs nothing more. */
   static boolean fills(byte[] key, byte[] value, Duration ttl) {
     StringEntry entry = WRITER.get();
-    if (entry == null || entry.claim == null || !Arrays.equals(entry.claim.key(), key)) {
+    if (entry.claim == null || !Arrays.equals(entry.claim.key(), key)) {
       return false;
     }
     boolean isNeedless = !entry.hadBytes && entry.claim.value() != null;
