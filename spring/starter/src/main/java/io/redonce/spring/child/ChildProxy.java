@@ -6,7 +6,10 @@ import io.redonce.spring.settings.Toml;
 import io.redonce.spring.start.StartFailure;
 import java.io.BufferedReader;
 import java.io.IOException;
+import java.net.UnixDomainSocketAddress;
+import java.nio.file.Path;
 import java.util.List;
+import java.util.Optional;
 import java.util.UUID;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
@@ -23,8 +26,14 @@ public final class ChildProxy implements AutoCloseable {
   private static final Log log = LogFactory.getLog(ChildProxy.class);
   private static final long PATIENCE_SECONDS = 30;
 
+  /** Places in the list of listeners that none of the application's can have. */
+  private static final int TCP_LISTENER = -1;
+
+  private static final int UNIX_LISTENER = -2;
+
   private final Program program;
-  private final byte[] settings;
+  private final Toml settings;
+  private final Optional<Path> socketParent;
   private final ReservedPort port;
 
   /** The proxy has the application's credentials, and lends them only to who knows this. */
@@ -36,25 +45,36 @@ public final class ChildProxy implements AutoCloseable {
   private final AtomicLong restarts = new AtomicLong();
   private volatile Runnable onExit = () -> {};
   private volatile Process process;
+  private volatile Optional<SocketFile> socket = Optional.empty();
 
-  private ChildProxy(Program program, Toml toml) throws IOException {
+  private ChildProxy(Program program, Toml settings, Optional<Path> socketParent)
+      throws IOException {
     this.program = program;
+    this.settings = settings;
+    this.socketParent = socketParent;
     port = new ReservedPort();
-    toml.offer("proxy.reuse_port", port.isShared());
-    toml.offer(
-        List.of("proxy", "listeners", -1, "listen"), ReservedPort.HOST + ":" + port.number());
-    toml.offer(List.of("proxy", "listeners", -1, "lend_credentials"), true);
-    toml.offer(List.of("proxy", "listeners", -1, "password"), password);
-    // Spring's own pipelines send a script's source, so none of them minds.
-    toml.offer(List.of("proxy", "listeners", -1, "multiplexed"), true);
-    settings = (toml.text() + "\0").getBytes(UTF_8);
+    settings.offer("proxy.reuse_port", port.isShared());
+    addListener(TCP_LISTENER, ReservedPort.HOST + ":" + port.number());
   }
 
-  /** Returns when it listens. It adds its listener to {@code settings}. */
-  public static ChildProxy start(Program program, Toml settings) {
+  private void addListener(int place, String address) {
+    settings.offer(List.of("proxy", "listeners", place, "listen"), address);
+    settings.offer(List.of("proxy", "listeners", place, "lend_credentials"), true);
+    settings.offer(List.of("proxy", "listeners", place, "password"), password);
+    // Spring's own pipelines send a script's source, so none of them minds.
+    settings.offer(List.of("proxy", "listeners", place, "multiplexed"), true);
+  }
+
+  /**
+   * Returns when it listens. It adds its listeners to {@code settings}, and changes them again for
+   * each restart.
+   *
+   * @param socketParent below which it is to listen on a Unix socket too, if it can
+   */
+  public static ChildProxy start(Program program, Toml settings, Optional<Path> socketParent) {
     ChildProxy child = null;
     try {
-      child = new ChildProxy(program, settings);
+      child = new ChildProxy(program, settings, socketParent);
       child.keeper.setDaemon(true);
       child.keeper.start();
       child.firstStart.get(PATIENCE_SECONDS, TimeUnit.SECONDS);
@@ -88,6 +108,11 @@ public final class ChildProxy implements AutoCloseable {
     var address = new RedisStandaloneConfiguration(ReservedPort.HOST, port.number());
     address.setPassword(password);
     return address;
+  }
+
+  /** Its Unix socket, which takes the same password. Each restart has a new one, or none. */
+  public Optional<UnixDomainSocketAddress> unixAddress() {
+    return socket.flatMap(SocketFile::address);
   }
 
   /** Of the process that was started last. */
@@ -133,6 +158,7 @@ public final class ChildProxy implements AutoCloseable {
     ProxyLog said = new ProxyLog();
     try {
       process = program.start(command);
+      placeSocket();
       // It binds only once it has its settings.
       port.lend();
       // The pipe stays open: the proxy stops when it closes, as it does after kill -9 too.
@@ -151,12 +177,20 @@ public final class ChildProxy implements AutoCloseable {
       return failure.getMessage();
     } finally {
       port.takeBack();
+      socket.ifPresent(SocketFile::delete);
     }
+  }
+
+  /** Anew for each start, which a folder that has gone since the last must not fail. */
+  private void placeSocket() {
+    socket = socketParent.flatMap(SocketFile::below);
+    settings.remove("proxy.listeners", UNIX_LISTENER);
+    socket.ifPresent(it -> addListener(UNIX_LISTENER, "unix:" + it.path()));
   }
 
   private void giveSettings() {
     try {
-      process.getOutputStream().write(settings);
+      process.getOutputStream().write((settings.text() + "\0").getBytes(UTF_8));
       process.getOutputStream().flush();
       if (closing.getCount() == 0) {
         process.getOutputStream().close();

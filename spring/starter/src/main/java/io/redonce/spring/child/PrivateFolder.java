@@ -40,7 +40,7 @@ final class PrivateFolder {
       if (claim(folder, user)) {
         return folder;
       }
-      log.warn("The redonce program is not unpacked in " + folder + ", which is not private");
+      log.warn("redonce does not use " + folder + ", which is not private");
     }
     throw new IOException(name + " and the names after it are taken, and are not private");
   }

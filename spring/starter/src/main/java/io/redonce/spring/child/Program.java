@@ -5,7 +5,6 @@ import io.redonce.spring.start.StartFailure;
 import java.io.File;
 import java.io.IOException;
 import java.net.URL;
-import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.Optional;
 import org.springframework.util.StringUtils;
@@ -24,10 +23,7 @@ public interface Program {
     String name = platform.programName();
     URL packed = classes.getResource("io/redonce/program/" + platform.classifier() + "/" + name);
     if (packed != null) {
-      String folder = properties.unpackFolder();
-      Path parent =
-          Path.of(StringUtils.hasText(folder) ? folder : System.getProperty("java.io.tmpdir"));
-      return new PackedProgram(packed, name, parent.toAbsolutePath());
+      return new PackedProgram(packed, name, properties.parentFolder());
     }
     String folders = Optional.ofNullable(System.getenv("PATH")).orElse("");
     return Arrays.stream(folders.split(File.pathSeparator))

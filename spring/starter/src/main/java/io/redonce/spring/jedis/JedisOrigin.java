@@ -62,6 +62,11 @@ public final class JedisOrigin implements FactoryOrigin {
   }
 
   @Override
+  public boolean prefersUnixSocket() {
+    return true;
+  }
+
+  @Override
   public Rerouted reroute(Route route) {
     Hop hop = route.hop();
     // For Sentinel and Cluster, Jedis has a pool even if none was asked for.

@@ -38,6 +38,11 @@ public interface Origin {
     return Map.of();
   }
 
+  /** Whether its child proxy is to listen on a Unix socket too. */
+  default boolean prefersUnixSocket() {
+    return false;
+  }
+
   /** Who it is just now. That is asked for each new connection to a proxy that runs already. */
   default RedisConfiguration.WithPassword login() {
     return (RedisConfiguration.WithPassword) server();

@@ -10,6 +10,7 @@ import io.redonce.spring.settings.Toml;
 import io.redonce.spring.start.BootVersion;
 import io.redonce.spring.start.StartFailure;
 import java.math.BigDecimal;
+import java.nio.file.Path;
 import java.security.GeneralSecurityException;
 import java.time.Duration;
 import java.util.List;
@@ -104,7 +105,9 @@ final class Router {
         .listener()
         .forEach((key, value) -> settings.offer(List.of("proxy", "listeners", -1, key), value));
     Program program = Program.find(properties, getClass().getClassLoader());
-    return ChildProxy.start(program, settings);
+    Optional<Path> socketParent =
+        origin.prefersUnixSocket() ? Optional.of(properties.parentFolder()) : Optional.empty();
+    return ChildProxy.start(program, settings, socketParent);
   }
 
   private void describeTls(Origin origin, Toml settings) throws GeneralSecurityException {

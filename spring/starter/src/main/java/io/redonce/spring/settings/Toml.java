@@ -32,6 +32,13 @@ public final class Toml {
     table.putIfAbsent(path.get(path.size() - 1), value);
   }
 
+  /** Takes the item at {@code place} out of the list at {@code key}. */
+  public void remove(String key, int place) {
+    if (get(key) instanceof Map<?, ?> list) {
+      list.remove(place);
+    }
+  }
+
   /** The value of a key whose parts are separated by dots, or null. */
   public Object get(String key) {
     Object value = root;
