@@ -16,6 +16,7 @@ import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Phaser;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.BiFunction;
 import java.util.function.Supplier;
@@ -326,6 +327,26 @@ class CacheTest extends WithRedis {
       assertThat(app.redis().hasKey("by hand")).isFalse();
       App.eventually(() -> !app.redis().hasKey("rows::evicted"));
       assertThat(rows.get("put", () -> "new")).isEqualTo("new");
+    }
+  }
+
+  /** The cache's reads have their own connections, so Lettuce first connects in the outage. */
+  @Test
+  void changesSitOutRestartThoughOnlyTheCacheHasUsedRedis() throws Exception {
+    try (App app = app("lettuce", App.HASTY)) {
+      Rows rows = app.bean(Rows.class);
+      rows.get("k", () -> "old");
+      server.kill();
+
+      CompletableFuture<Void> changes =
+          CompletableFuture.allOf(
+              inBackground(() -> rows.evict("k")),
+              inBackground(() -> rows.put("put", "new")),
+              inBackground(rows::clear));
+      changes.copy().completeOnTimeout(null, 4, TimeUnit.SECONDS).join();
+      server.start();
+
+      changes.join();
     }
   }
 

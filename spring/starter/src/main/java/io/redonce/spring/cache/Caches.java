@@ -50,7 +50,7 @@ final class Caches {
   }
 
   Leases leases(Route route) {
-    return leases.computeIfAbsent(route, it -> new Leases(it.cacheLines(), properties));
+    return leases.computeIfAbsent(route, it -> new Leases(it, properties));
   }
 
   /**

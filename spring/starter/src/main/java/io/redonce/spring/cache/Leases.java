@@ -2,6 +2,7 @@ package io.redonce.spring.cache;
 
 import io.redonce.spring.route.Lines;
 import io.redonce.spring.route.Outcomes;
+import io.redonce.spring.route.Route;
 import io.redonce.spring.support.Words;
 import java.nio.ByteBuffer;
 import java.time.Duration;
@@ -26,6 +27,10 @@ final class Leases {
   private static final Duration LEAST_WAIT_UNDER_PREFIX = Duration.ofSeconds(3);
 
   private final Lines lines;
+
+  /** For what waits through an outage, which must leave the cache its own lines. */
+  private final Lines waitingLines;
+
   private final Duration maxWait;
   private final List<byte[]> prefixes;
   private final Polls polls = new Polls();
@@ -33,8 +38,9 @@ final class Leases {
   private final AtomicLong longestLoadNanos = new AtomicLong();
   private final AtomicBoolean hasWarned = new AtomicBoolean();
 
-  Leases(Lines lines, CacheProperties properties) {
-    this.lines = lines;
+  Leases(Route route, CacheProperties properties) {
+    lines = route.cacheLines();
+    waitingLines = route.lines();
     maxWait = properties.maxWait();
     prefixes = properties.prefixes().stream().map(Words::bytes).toList();
   }
@@ -113,6 +119,11 @@ final class Leases {
   long clear(byte[] pattern, boolean mayBlock) {
     return (Long)
         (mayBlock ? call("REDONCE.CLEAR", pattern, "KEYS") : call("REDONCE.CLEAR", pattern));
+  }
+
+  /** A plain delete, which sits out a short outage and fails in a long one. */
+  void deleteAfterOutage(byte[] key) {
+    waitingLines.call("DEL", key);
   }
 
   Object call(Object... words) {

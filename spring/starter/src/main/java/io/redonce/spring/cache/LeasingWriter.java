@@ -1,5 +1,7 @@
 package io.redonce.spring.cache;
 
+import io.redonce.spring.NotExecutedException;
+import io.redonce.spring.route.Outcomes;
 import java.lang.reflect.InvocationHandler;
 import java.lang.reflect.Method;
 import java.lang.reflect.Proxy;
@@ -69,9 +71,10 @@ final class LeasingWriter implements InvocationHandler {
               : get(cache, key, ttl, springs);
       case "retrieve" -> retrieve(cache, key, ttl, springs);
       case "put" -> put(cache, key, (byte[]) words[2], ttl, springs);
-      case "remove", "evict", "evictIfPresent" -> delete(cache, () -> leases.evict(key), springs);
+      case "remove", "evict", "evictIfPresent" ->
+          delete(cache, key, () -> leases.evict(key), springs);
       case "clean", "clear", "invalidate" ->
-          delete(cache, () -> leases.clear(key, clearsWithKeys), springs);
+          delete(cache, key, () -> leases.clear(key, clearsWithKeys), springs);
       default -> springs.get();
     };
   }
@@ -186,9 +189,10 @@ final class LeasingWriter implements InvocationHandler {
       statistics.incPuts(cache);
     } catch (DataAccessException failure) {
       noteOrThrow(failure);
-      // It sits out a short outage, and fails in a long one.
-      springs.get();
-      if (Leases.isDeleteOwed(failure)) {
+      if (!Leases.isDeleteOwed(failure)) {
+        springs.get();
+      } else {
+        changeAfterOutage(key, springs);
         outlastOwedDelete(key, value, ttl);
       }
     }
@@ -208,7 +212,7 @@ final class LeasingWriter implements InvocationHandler {
     }
   }
 
-  private Object delete(String cache, LongSupplier ours, Supplier<Object> springs) {
+  private Object delete(String cache, byte[] key, LongSupplier ours, Supplier<Object> springs) {
     try {
       long count = ours.getAsLong();
       statistics.incDeletesBy(cache, (int) Math.min(count, Integer.MAX_VALUE));
@@ -219,6 +223,20 @@ final class LeasingWriter implements InvocationHandler {
         return false;
       }
       noteOrThrow(failure);
+      return Leases.isDeleteOwed(failure) ? changeAfterOutage(key, springs) : springs.get();
+    }
+  }
+
+  /** Spring's writer sits out a short outage, and fails in a long one. A pattern is a key here. */
+  private Object changeAfterOutage(byte[] key, Supplier<Object> springs) {
+    try {
+      return springs.get();
+    } catch (NotExecutedException failure) {
+      if (!Outcomes.isLettucesFailureToConnect(failure)) {
+        throw failure;
+      }
+      // Directly, the cache's reads would have opened the connection, and it would wait now.
+      leases.deleteAfterOutage(key);
       return springs.get();
     }
   }

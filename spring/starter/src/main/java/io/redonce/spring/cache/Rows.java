@@ -1,6 +1,5 @@
 package io.redonce.spring.cache;
 
-import io.redonce.spring.route.Lines;
 import io.redonce.spring.route.Route;
 import io.redonce.spring.support.Words;
 import java.time.Duration;
@@ -21,12 +20,10 @@ public final class Rows {
   private static final byte[] ABSENT = Words.bytes("\0redonce:absent");
 
   private final Leases leases;
-  private final Lines lines;
 
   /** For the keys behind {@code route}. */
   public Rows(Route route) {
-    leases = new Leases(route.cacheLines(), CacheProperties.DEFAULTS);
-    lines = route.lines();
+    leases = new Leases(route, CacheProperties.DEFAULTS);
   }
 
   /** What a template sends for {@code value}. One with no serializer takes bytes as they are. */
@@ -67,8 +64,7 @@ public final class Rows {
       if (!Leases.isDeleteOwed(failure)) {
         throw failure;
       }
-      // A plain delete sits out a short outage. It waits apart from the cache, which still answers.
-      lines.call("DEL", key);
+      leases.deleteAfterOutage(key);
     }
   }
 

@@ -3,6 +3,8 @@ package io.redonce.spring.route;
 import io.redonce.spring.NotExecutedException;
 import io.redonce.spring.RefusedException;
 import io.redonce.spring.UnknownOutcomeException;
+import java.util.Objects;
+import java.util.stream.Stream;
 import org.springframework.core.NestedExceptionUtils;
 import org.springframework.dao.DataAccessException;
 import org.springframework.dao.QueryTimeoutException;
@@ -58,6 +60,12 @@ public final class Outcomes {
             || failure instanceof UnknownOutcomeException
             || failure instanceof RefusedException;
     return isOurs && String.valueOf(failure.getMessage()).startsWith(cause);
+  }
+
+  /** It goes by the name of the exception, since Lettuce need not be there. */
+  public static boolean isLettucesFailureToConnect(Throwable failure) {
+    return Stream.iterate(failure, Objects::nonNull, Throwable::getCause)
+        .anyMatch(it -> it.getClass().getName().equals("io.lettuce.core.RedisConnectionException"));
   }
 
   /** For a command that never left this process. */
