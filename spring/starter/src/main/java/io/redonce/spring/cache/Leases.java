@@ -2,6 +2,7 @@ package io.redonce.spring.cache;
 
 import io.redonce.spring.route.Lines;
 import io.redonce.spring.route.Outcomes;
+import io.redonce.spring.route.Route;
 import io.redonce.spring.support.Words;
 import java.nio.ByteBuffer;
 import java.time.Duration;
@@ -26,6 +27,10 @@ final class Leases {
   private static final Duration LEAST_WAIT_UNDER_PREFIX = Duration.ofSeconds(3);
 
   private final Lines lines;
+
+  /** For what waits through an outage, which must leave the cache its own lines. */
+  private final Lines waitingLines;
+
   private final Duration maxWait;
   private final List<byte[]> prefixes;
   private final Polls polls = new Polls();
@@ -33,8 +38,9 @@ final class Leases {
   private final AtomicLong longestLoadNanos = new AtomicLong();
   private final AtomicBoolean hasWarned = new AtomicBoolean();
 
-  Leases(Lines lines, CacheProperties properties) {
-    this.lines = lines;
+  Leases(Route route, CacheProperties properties) {
+    lines = route.cacheLines();
+    waitingLines = route.lines();
     maxWait = properties.maxWait();
     prefixes = properties.prefixes().stream().map(Words::bytes).toList();
   }
@@ -42,6 +48,14 @@ final class Leases {
   /** Whether a miss has failed since {@code max_loads} left it no place. */
   static boolean isOverCap(Throwable failure) {
     return Outcomes.hasCause(failure, "pool timeout");
+  }
+
+  /**
+   * Whether a change has met an outage, so that the proxy deletes its key when Redis is back. That
+   * debt is lost if this process ends first, so the change must not pass for done.
+   */
+  static boolean isDeleteOwed(Throwable failure) {
+    return Outcomes.hasCause(failure, "delete owed");
   }
 
   /** The key's value. Of all processes that miss it, one runs {@code loader}. */
@@ -64,7 +78,7 @@ final class Leases {
         return old;
       }
       if (!claim.fill(value, ttl.apply(value))) {
-        put(claim.key(), value, ttl.apply(value));
+        putLoaded(claim.key(), value, ttl.apply(value));
       }
       return value;
     } finally {
@@ -81,38 +95,35 @@ final class Leases {
     return (byte[]) call("REDONCE.GET", key);
   }
 
-  /** Says whether it is stored. If not, Redis is away, and the proxy owes a delete of the key. */
-  boolean put(byte[] key, byte[] value, Duration ttl) {
-    return change(isLimit(ttl), expiring(ttl, "REDONCE.PUT", key, value)) != null;
+  void put(byte[] key, byte[] value, Duration ttl) {
+    call(expiring(ttl, "REDONCE.PUT", key, value));
   }
 
-  /** Says how many keys it has deleted by now. */
-  long evict(byte[] key, boolean expires) {
-    return change(expires, "REDONCE.EVICT", key) instanceof Long count ? count : 0;
+  /** Stores what a load without a token has found. In an outage its caller goes on without that. */
+  void putLoaded(byte[] key, byte[] value, Duration ttl) {
+    try {
+      put(key, value, ttl);
+    } catch (DataAccessException failure) {
+      if (!isDeleteOwed(failure)) {
+        throw failure;
+      }
+    }
+  }
+
+  /** Says how many keys it has deleted. */
+  long evict(byte[] key) {
+    return (Long) call("REDONCE.EVICT", key);
   }
 
   /** The same for a pattern. It {@code mayBlock} the server with {@code KEYS}. */
-  long clear(byte[] pattern, boolean mayBlock, boolean expires) {
-    Object reply =
-        mayBlock
-            ? change(expires, "REDONCE.CLEAR", pattern, "KEYS")
-            : change(expires, "REDONCE.CLEAR", pattern);
-    return reply instanceof Long count ? count : 0;
+  long clear(byte[] pattern, boolean mayBlock) {
+    return (Long)
+        (mayBlock ? call("REDONCE.CLEAR", pattern, "KEYS") : call("REDONCE.CLEAR", pattern));
   }
 
-  /**
-   * The reply, or null if a delete is owed. That is lost if this process ends first, so it passes
-   * for done only where the old value {@code expires}.
-   */
-  private Object change(boolean expires, Object... words) {
-    try {
-      return call(words);
-    } catch (DataAccessException failure) {
-      if (expires && Outcomes.hasCause(failure, "delete owed")) {
-        return null;
-      }
-      throw failure;
-    }
+  /** A plain delete, which sits out a short outage and fails in a long one. */
+  void deleteAfterOutage(byte[] key) {
+    waitingLines.call("DEL", key);
   }
 
   Object call(Object... words) {

@@ -5,6 +5,7 @@ import io.redonce.spring.support.Words;
 import java.time.Duration;
 import java.util.Arrays;
 import java.util.function.Supplier;
+import org.springframework.dao.DataAccessException;
 import org.springframework.data.redis.serializer.RedisSerializer;
 import org.springframework.util.Assert;
 
@@ -22,7 +23,7 @@ public final class Rows {
 
   /** For the keys behind {@code route}. */
   public Rows(Route route) {
-    leases = new Leases(route.cacheLines(), CacheProperties.DEFAULTS);
+    leases = new Leases(route, CacheProperties.DEFAULTS);
   }
 
   /** What a template sends for {@code value}. One with no serializer takes bytes as they are. */
@@ -57,7 +58,14 @@ public final class Rows {
 
   /** Deletes the key, and keeps a load that has begun from storing. */
   public void evict(byte[] key) {
-    leases.evict(key, true);
+    try {
+      leases.evict(key);
+    } catch (DataAccessException failure) {
+      if (!Leases.isDeleteOwed(failure)) {
+        throw failure;
+      }
+      leases.deleteAfterOutage(key);
+    }
   }
 
   private static boolean isAbsence(byte[] value, RedisSerializer<?> values) {
