@@ -123,12 +123,12 @@ fn hits<T: Row>(args: &Args, kind: &str) -> anyhow::Result<()> {
         Contender::new("redis-rs's cache-aio", &runtime, &servers, 256, cached),
     ];
     let results = compare(args, &format!("Hits on {kind}, 256 tasks"), &contenders);
-    let [hit, bare, near, peer] = contenders.each_ref().map(|it| results.rate(it.name));
+    let [hit, bare, near, peer] = contenders.each_ref().map(|it| it.name);
     let counts = theirs.get_cache_statistics().unwrap_or_default();
     anyhow::ensure!(counts.hit > 10 * counts.miss, "redis-rs's cache is not in use");
-    verdict("a hit's rate over a bare GET's with decoding", hit / bare, 0.8..);
-    verdict("a near hit's rate over cache-aio's", near / peer, 1.5..);
-    verdict("a near hit's rate over a hit's", near / hit, 4.0..);
+    verdict("a hit's rate over a bare GET's with decoding", results.rate_over(hit, bare), 0.8..);
+    verdict("a near hit's rate over cache-aio's", results.rate_over(near, peer), 1.5..);
+    verdict("a near hit's rate over a hit's", results.rate_over(near, hit), 4.0..);
     Ok(())
 }
 

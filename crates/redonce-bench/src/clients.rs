@@ -12,6 +12,7 @@ use crate::{
 };
 
 const PEERS: [&str; 4] = ["redis-rs", "fred", "rustis", "redis-tower"];
+const BARE: &str = "redonce, at-most-once";
 /// Takes turns beside ten times as many tasks, since the machine's speed drifts between workloads.
 const FEWER_TASKS: &str = "redonce, 256 tasks";
 
@@ -50,49 +51,40 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         .filter(|workload| args.workload.split('|').any(|it| workload.0.starts_with(it)))
     {
         let results = measure(args, &server, workload)?;
-        let best = |figure: &dyn Fn(&str) -> f64, pick: fn(f64, f64) -> f64| {
-            PEERS.map(figure).into_iter().fold(f64::NAN, pick)
-        };
-        let (ours, fastest) = (results.rate("redonce"), best(&|peer| results.rate(peer), f64::max));
+        let rate_over = |other| results.rate_over("redonce", other);
+        let client_cpu_over = |other| results.ratio("redonce", other, |it| it.client_cpu);
+        let server_cpu_over = |other| results.ratio("redonce", other, |it| it.server_cpu);
+        let over_fastest = PEERS.map(rate_over).into_iter().fold(f64::NAN, f64::min);
         match target {
-            Some(target) => verdict("rate over the fastest peer's", ours / fastest, target..),
-            None => println!("- rate over the fastest peer's: **{:.2}**", ours / fastest),
+            Some(target) => verdict("rate over the fastest peer's", over_fastest, target..),
+            None => println!("- rate over the fastest peer's: **{over_fastest:.2}**"),
         }
-        let (client_cpu, server_cpu) = (
-            |name: &str| results.of(name, |it| it.client_cpu),
-            |name: &str| results.of(name, |it| it.server_cpu),
-        );
         match name {
             "GET, 256 tasks" => {
-                verdict("rate over redis-rs's", ours / results.rate("redis-rs"), 1.0..);
+                verdict("rate over redis-rs's", rate_over("redis-rs"), 1.0..);
                 verdict(
                     "client CPU over the best peer's",
-                    client_cpu("redonce") / best(&client_cpu, f64::min),
+                    PEERS.map(client_cpu_over).into_iter().fold(f64::NAN, f64::max),
                     ..=0.7,
                 );
             }
             "INCR, 256 tasks" => {
-                verdict("rate over redis-rs's", ours / results.rate("redis-rs"), 0.8..);
+                verdict("rate over redis-rs's", rate_over("redis-rs"), 0.8..);
                 verdict(
                     "server CPU over a bare INCR's, at its lowest",
-                    server_cpu("redonce")
-                        / best(&server_cpu, f64::min).min(server_cpu("redonce, at-most-once")),
+                    PEERS.map(server_cpu_over).into_iter().fold(server_cpu_over(BARE), f64::max),
                     ..=2.5,
                 );
             }
-            "SET, 256 tasks" | "SET with EX, 256 tasks" => verdict(
-                "server CPU over a bare SET's",
-                server_cpu("redonce") / server_cpu("redonce, at-most-once"),
-                ..=1.2,
-            ),
-            "SET of 1 KB, 256 tasks" | "SET of 100 KB, 32 tasks" => verdict(
-                "server CPU over a bare SET's",
-                server_cpu("redonce") / server_cpu("redonce, at-most-once"),
-                ..=1.3,
-            ),
+            "SET, 256 tasks" | "SET with EX, 256 tasks" => {
+                verdict("server CPU over a bare SET's", server_cpu_over(BARE), ..=1.2)
+            }
+            "SET of 1 KB, 256 tasks" | "SET of 100 KB, 32 tasks" => {
+                verdict("server CPU over a bare SET's", server_cpu_over(BARE), ..=1.3)
+            }
             _ => {}
         }
-        verdict("rate over its own at 256 tasks", ours / results.rate(FEWER_TASKS), 0.8..);
+        verdict("rate over its own at 256 tasks", rate_over(FEWER_TASKS), 0.8..);
     }
     Ok(())
 }
@@ -129,16 +121,8 @@ fn measure(
         Contender::new("redis-tower", &runtime, &servers, tasks, Calls(tower, data.clone())),
     ];
     if !matches!(mix, Mix::Get | Mix::NineToOne) {
-        contenders.insert(
-            1,
-            Contender::new(
-                "redonce, at-most-once",
-                &runtime,
-                &servers,
-                tasks,
-                Calls(Rs(bare), data),
-            ),
-        );
+        contenders
+            .insert(1, Contender::new(BARE, &runtime, &servers, tasks, Calls(Rs(bare), data)));
     }
     if tasks == 2560 {
         contenders.push(Contender::new(FEWER_TASKS, &runtime, &servers, 256, ours));

@@ -33,11 +33,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             Contender::new("redis-rs", &runtime, &servers, 256, Calls(Rs(theirs.clone()), data)),
         ];
         let results = compare(args, name, &contenders);
-        verdict(
-            "rate over redis-rs's",
-            results.rate("redonce") / results.rate("redis-rs"),
-            target..,
-        );
+        verdict("rate over redis-rs's", results.rate_over("redonce", "redis-rs"), target..);
     }
     Ok(())
 }

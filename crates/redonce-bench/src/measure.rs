@@ -77,20 +77,20 @@ impl<'a> Contender<'a> {
     }
 }
 
-/// Each contender's medians.
-pub(crate) struct Results(Vec<(&'static str, Sample)>);
+/// Each contender's sample from each round.
+pub(crate) struct Results(Vec<(&'static str, Vec<Sample>)>);
 
 impl Results {
-    /// Not a number for a contender that was left out.
-    pub(crate) fn of(&self, name: &str, figure: impl Fn(&Sample) -> f64) -> f64 {
-        self.0
-            .iter()
-            .find(|(known, _)| *known == name)
-            .map_or(f64::NAN, |(_, sample)| figure(sample))
+    /// The median over the rounds of a figure of `name` over that of `other`. Their turns in one round
+    /// lie close together, so the machine's drift cancels. Not a number if either was left out.
+    pub(crate) fn ratio(&self, name: &str, other: &str, figure: fn(&Sample) -> f64) -> f64 {
+        let samples = |name| self.0.iter().filter(move |it| it.0 == name).flat_map(|it| &it.1);
+        let pairs = samples(name).zip(samples(other));
+        quantile(pairs.map(|(one, other)| figure(one) / figure(other)).collect(), 0.5)
     }
 
-    pub(crate) fn rate(&self, name: &str) -> f64 {
-        self.of(name, |sample| sample.rate)
+    pub(crate) fn rate_over(&self, name: &str, other: &str) -> f64 {
+        self.ratio(name, other, |sample| sample.rate)
     }
 }
 
@@ -108,36 +108,32 @@ pub(crate) fn compare(args: &Args, title: &str, contenders: &[Contender<'_>]) ->
     println!(
         "\n### {title}\n\n| | calls/s | P50 µs | P99 µs | client CPU µs | server CPU µs |\n|---|--:|--:|--:|--:|--:|"
     );
-    let summarize = |(contender, samples): (&Contender<'_>, Vec<Sample>)| {
-        let mut row = format!("| {} |", contender.name);
+    for (contender, samples) in contenders.iter().zip(&rounds) {
         // The spread is half the distance between the quartiles.
-        let mut figure = |pick: fn(&Sample) -> f64, decimals: usize| {
+        let cell = |pick: fn(&Sample) -> f64, decimals: usize| {
             let [low, median, high] =
                 [0.25, 0.5, 0.75].map(|share| quantile(samples.iter().map(pick).collect(), share));
-            row += &if median > 0.0 {
-                format!(" {median:.decimals$} ±{:.0}% |", 50.0 * (high - low) / median)
+            if median > 0.0 {
+                format!("{median:.decimals$} ±{:.0}%", 50.0 * (high - low) / median)
             } else {
-                " |".into()
-            };
-            median
+                String::new()
+            }
         };
-        let sample = Sample {
-            rate: figure(|it| it.rate, 0),
-            p50: figure(|it| it.p50, 0),
-            p99: figure(|it| it.p99, 0),
-            client_cpu: figure(|it| it.client_cpu, 2),
-            server_cpu: figure(|it| it.server_cpu, 2),
-        };
-        println!("{row}");
-        (contender.name, sample)
-    };
-    let results = Results(contenders.iter().zip(rounds).map(summarize).collect());
+        let cells = [
+            cell(|it| it.rate, 0),
+            cell(|it| it.p50, 0),
+            cell(|it| it.p99, 0),
+            cell(|it| it.client_cpu, 2),
+            cell(|it| it.server_cpu, 2),
+        ];
+        println!("| {} | {} |", contender.name, cells.join(" | "));
+    }
     println!();
     if disturbed > 0 {
         let turns = args.rounds as usize * contenders.len();
         println!("- the host took processor time away in {disturbed} of these {turns} turns");
     }
-    results
+    Results(contenders.iter().map(|contender| contender.name).zip(rounds).collect())
 }
 
 /// Prints a figure beside its target.

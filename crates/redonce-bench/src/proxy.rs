@@ -107,11 +107,7 @@ pub(crate) fn near(args: &Args) -> anyhow::Result<()> {
     let contenders = ports.map(|(name, port)| redis_benchmark(name, port, "get", 50, 16));
     let contenders = contenders.into_iter().collect::<Result<Vec<_>, _>>()?;
     let results = compare(args, "The proxy under redis-benchmark -t get -c 50 -P 16", &contenders);
-    verdict(
-        "rate over a direct connection's",
-        results.rate("near hits") / results.rate("direct"),
-        1.0..,
-    );
+    verdict("rate over a direct connection's", results.rate_over("near hits", "direct"), 1.0..);
     Ok(())
 }
 
@@ -139,11 +135,7 @@ fn cost_of_top(args: &Args, server: &Server) -> anyhow::Result<()> {
             format!("The proxy with --admin under redis-benchmark -t get -c 50 -P {pipeline}");
         let results =
             compare(args, &title, &contenders.into_iter().collect::<Result<Vec<_>, _>>()?);
-        verdict(
-            "rate with top over without",
-            results.rate("with top") / results.rate("without"),
-            0.97..,
-        );
+        verdict("rate with top over without", results.rate_over("with top", "without"), 0.97..);
     }
     Ok(())
 }
@@ -185,11 +177,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         let title = format!("redis-benchmark -t {test} -c 50 -P {pipeline}");
         let results =
             compare(args, &title, &contenders.into_iter().collect::<Result<Vec<_>, _>>()?);
-        verdict(
-            "rate over twemproxy's",
-            results.rate("redonce") / results.rate("twemproxy"),
-            target..,
-        );
+        verdict("rate over twemproxy's", results.rate_over("redonce", "twemproxy"), target..);
     }
 
     cost_of_top(args, &server)?;

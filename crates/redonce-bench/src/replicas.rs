@@ -81,13 +81,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         Contender::new(own, &runtime, &servers, TASKS, WaitingApart(apart, None)),
     ];
     let results = compare(args, "INCR, 256 tasks", &contenders);
-    let waiting = results.rate("replicas = 1");
-    verdict("rate over that without waiting", waiting / results.rate("replicas = 0"), 0.5..);
-    verdict(
-        "rate over redis-rs's with WAIT, at its best",
-        waiting / results.rate(shared).max(results.rate(own)),
-        5.0..,
-    );
+    let over = |other| results.rate_over("replicas = 1", other);
+    verdict("rate over that without waiting", over("replicas = 0"), 0.5..);
+    verdict("rate over redis-rs's with WAIT, at its best", over(shared).min(over(own)), 5.0..);
 
     runtime.block_on(replicated_bytes(&primary, ours, direct))
 }

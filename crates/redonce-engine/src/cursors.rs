@@ -61,10 +61,17 @@ impl Cursors {
         given.push_back((self.hasher.hash_one((key, cursor)), process));
     }
 
-    /// Forgets a cursor that has come back, and says who gave it out.
-    pub(crate) fn take(&self, key: Option<&[u8]>, cursor: &[u8]) -> Option<Process> {
+    /// Who gave `cursor` out.
+    pub(crate) fn giver(&self, key: Option<&[u8]>, cursor: &[u8]) -> Option<Process> {
+        let wanted = self.hasher.hash_one((key, cursor));
+        self.given.lock().iter().find(|(hash, _)| *hash == wanted).map(|(_, process)| *process)
+    }
+
+    /// Forgets a cursor whose page has been answered.
+    pub(crate) fn forget(&self, key: Option<&[u8]>, cursor: &[u8]) {
         let (mut given, wanted) = (self.given.lock(), self.hasher.hash_one((key, cursor)));
-        let at = given.iter().position(|(hash, _)| *hash == wanted)?;
-        given.remove(at).map(|(_, process)| process)
+        if let Some(at) = given.iter().position(|(hash, _)| *hash == wanted) {
+            given.remove(at);
+        }
     }
 }

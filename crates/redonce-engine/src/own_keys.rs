@@ -7,7 +7,7 @@ use crate::config::Config;
 
 /// What follows the prefix in each of them. The prefix alone would not do: an application may
 /// well share it, or leave it empty.
-const KINDS: [&[u8]; 4] = [b"ledger:", b"once:", b"wait:", b"cache:"];
+const KINDS: [&[u8]; 5] = [b"ledger:", b"once:", b"wait:", b"mark:", b"cache:"];
 
 /// 128 bits from the system, in hex: a name that no other process will pick.
 pub fn random_name() -> Option<String> {
@@ -105,6 +105,7 @@ mod tests {
             ("redonce:", "redonce:user:ann:once:id", true),
             ("redonce:user:ann:", "redonce:wait:{a}", true),
             ("redonce:user:ann:", "redonce:user:bob:ledger:1f", true),
+            ("redonce:", "redonce:mark:{a}", true),
             ("redonce:", "ledger:1f", false),
             ("shop:", "shop:user:7:name", false),
             ("", "stock", false),

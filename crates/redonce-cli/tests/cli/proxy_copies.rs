@@ -152,7 +152,13 @@ async fn under_on_request_a_plain_write_ends_the_copy_before_the_server_tells_of
     let relay = Relay::to(&server).await;
     let proxy = caching(&relay.url(), &format!("{STEADY}\non_request = true"));
     let mut client = proxy.client();
-    for write in ["DEL c:k", "PING; UNLINK c:k", "MULTI; DEL c:k; EXEC", "FLUSHDB"] {
+    for (unanswered, write) in [
+        (None, "DEL c:k"),
+        (None, "PING; UNLINK c:k"),
+        (None, "MULTI; DEL c:k; EXEC"),
+        (None, "FLUSHDB"),
+        (Some("CLIENT REPLY SKIP; DEL c:k"), "PING"),
+    ] {
         server.run("SET c:k old");
         let hits = proxy.metric("redonce_cache_near_hits");
         eventually("there is a near copy", || {
@@ -165,6 +171,9 @@ async fn under_on_request_a_plain_write_ends_the_copy_before_the_server_tells_of
         relay.inject(Fault::DelayReply(Duration::from_millis(300)), "*1\r\n$5\r\nHELLO");
         relay.faults_reach(faults + 1).await;
 
+        if let Some(unanswered) = unanswered {
+            client.send(unanswered);
+        }
         client.ask(write);
 
         assert_eq!(client.ask("REDONCE.GET c:k"), NIL, "{write}");

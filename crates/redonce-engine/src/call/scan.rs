@@ -18,36 +18,25 @@ pub(super) async fn check_page(
         return Ok(page);
     }
     let at = 1 + usize::from(key.is_some());
-    let giver = command.args().get(at).and_then(|cursor| pool.cursors.take(key, cursor));
+    let Some(cursor) = command.args().get(at) else { return Ok(page) };
+    let giver = pool.cursors.giver(key, cursor);
     if giver.is_none() && next_cursor(&page).is_none() {
         return Ok(page);
     }
 
     let slot = key.and_then(|key| pool.router.slot_of_key(key));
-    let checked = async {
-        let process = process(call, slot).await?;
-        if giver.is_some_and(|giver| giver != process) {
-            let mut words = command.args().to_vec();
-            words[at] = b"0";
-            page = call.inquire(slot, &words).await?;
-        }
-        Ok(process)
-    };
-    match checked.await {
-        Ok(process) => {
-            if let Some(cursor) = next_cursor(&page) {
-                pool.cursors.give(key, &cursor, process);
-            }
-            Ok(page)
-        }
-        Err(error) => {
-            // The caller may try the same cursor again.
-            if let Some(giver) = giver {
-                pool.cursors.give(key, command.args()[at], giver);
-            }
-            Err(error)
-        }
+    let process = process(call, slot).await?;
+    if giver.is_some_and(|giver| giver != process) {
+        let mut words = command.args().to_vec();
+        words[at] = b"0";
+        page = call.inquire(slot, &words).await?;
     }
+    // Only now, since a caller whose call fails or is cancelled may try the same cursor again.
+    pool.cursors.forget(key, cursor);
+    if let Some(cursor) = next_cursor(&page) {
+        pool.cursors.give(key, &cursor, process);
+    }
+    Ok(page)
 }
 
 /// The process that serves `slot`. It is asked once, and again after any reconnect.

@@ -272,5 +272,8 @@ fn transaction_in<'s, 'c>(commands: &'s [Command<'c>]) -> Option<&'s [Command<'c
 }
 
 fn reason(fate: Fate<Reason>) -> Reason {
-    if let Fate::NotRun(reason, _) = fate { reason } else { Cause::ConnectionLost.into() }
+    match fate {
+        Fate::NotRun(reason, _) | Fate::Unknown(reason) => reason,
+        _ => Cause::ConnectionLost.into(),
+    }
 }

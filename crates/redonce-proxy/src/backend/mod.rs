@@ -260,7 +260,9 @@ impl Backend {
             },
             Step::Admit | Step::Call | Step::Block | Step::Lease => {
                 debug_assert!(matches!(step, Step::Call), "the handler takes the others");
-                let answer = self.call(std::slice::from_ref(command)).await.remove(0);
+                let commands = std::slice::from_ref(command);
+                let answer = self.call(commands).await.remove(0);
+                self.ran(commands);
                 return Ok(StepResult::of_call(command, answer));
             }
             Step::CallOnTerms => return self.call_on_terms(command).await,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use redonce::Client;
-use redonce_testkit::{Cluster, Relay, Server, eventually};
+use redonce_testkit::{Cluster, Fault, Relay, Server, eventually};
 
 use crate::support::*;
 
@@ -20,6 +20,13 @@ fn fill(server: &Server) {
         );
     }
     pipe.exec(&mut server.connection().unwrap()).unwrap();
+}
+
+async fn restart(server: &Server, relay: &Relay) {
+    server.run("SAVE");
+    server.restart();
+    eventually("it has loaded", || server.try_query::<()>("GET n").is_ok()).await;
+    relay.reset_open().await;
 }
 
 /// Runs `scans` side by side with `change` halfway. For each: the names found, and how many differ.
@@ -49,16 +56,29 @@ async fn around(client: &Client, scans: &[&str], change: impl Future) -> Vec<(us
 async fn no_scan_skips_anything_when_the_server_restarts() {
     let (server, relay, client) = setup(patient).await;
     fill(&server);
-    let restart = async {
-        server.run("SAVE");
-        server.restart();
-        eventually("it has loaded", || server.try_query::<()>("GET n").is_ok()).await;
-        relay.reset_open().await;
-    };
 
-    let counts = around(&client, &SCANS, restart).await;
+    let counts = around(&client, &SCANS, restart(&server, &relay)).await;
 
     assert!(counts.iter().all(|(_, different)| *different == NAMES), "{counts:?}");
+}
+
+#[tokio::test]
+async fn a_scan_starts_again_after_a_restart_though_its_next_page_was_cancelled_once() {
+    let (server, relay, client) = setup(patient).await;
+    fill(&server);
+    let (cursor, _): (u64, Vec<String>) = query(&client, "SCAN 0 COUNT 500").await.unwrap();
+    let the_rest = format!("SCAN {cursor} MATCH *name:* COUNT 100000");
+    restart(&server, &relay).await;
+
+    let faults = relay.faults();
+    relay.inject(Fault::SilenceReply, "INFO\r\n$6\r\nserver");
+    tokio::select! {
+        _ = query::<()>(&client, &the_rest) => panic!("it did not ask who the server is"),
+        () = relay.faults_reach(faults + 1) => relay.reset_open().await,
+    }
+    let (_, found): (u64, Vec<String>) = query(&client, &the_rest).await.unwrap();
+
+    assert_eq!(found.len(), NAMES);
 }
 
 #[tokio::test]

@@ -22,10 +22,13 @@ async fn a_write_runs_once_when_a_reset_strikes_in_the_middle_of_a_long_flush() 
         config.tls_cert_file(file("leaf.pem")).tls_key_file(file("leaf.key"))
     });
     let long_read = format!("GET {}", "k".repeat(4 << 20));
+    // A ledger that is settled has only seconds left.
+    let lasts = |key: &&String| server.query::<i64>(&format!("TTL {key}")) > 10;
+    let unsettled = || ledgers(&server).iter().filter(lasts).count();
 
     for round in 1..=60 {
         let () = query(&client, "DEL warm").await.unwrap();
-        eventually("the last round is settled", || ledgers(&server).len() == 1).await;
+        eventually("the last round is settled", || unsettled() == 1).await;
         relay.inject(Fault::HalveRequest, "");
         let (write, read) = (spawn::<i64>(&client, "INCR n"), spawn::<()>(&client, &long_read));
 
