@@ -26,9 +26,7 @@ pub(super) fn plan<'a>(
     command: &Command<'_>,
 ) -> Option<(Cow<'a, Arc<Node>>, Way)> {
     let (router, commands) = (&call.pool.router, slice::from_ref(command));
-    let involves_replicas =
-        if command.is_write() { call.options.replicas > 0 } else { call.options.reads_replicas };
-    if involves_replicas
+    if (call.options.reads_replicas && !command.is_write())
         || !prepare::is_ready(call, command)
         || pop::is_plain_pop(call, command)
         || tracing::span_enabled!(Level::DEBUG)

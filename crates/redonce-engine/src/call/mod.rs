@@ -117,7 +117,12 @@ impl<'a> Call<'a> {
         let answer = match lone::plan(self, command) {
             Some((node, way)) => {
                 let request = Request::of(std::slice::from_ref(command), &way);
-                match attempt::send(self, &node, &request).await {
+                let ending = if replicate::is_wanted(self, &request) {
+                    replicate::send(self, &node, request).await
+                } else {
+                    attempt::send(self, &node, &request).await
+                };
+                match ending {
                     Ok(reply) if sequence::is_answer(&request, &reply) => Ok(reply),
                     ending => lone::resume(self, &node, &request, ending).await,
                 }
