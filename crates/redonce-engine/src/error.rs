@@ -216,7 +216,8 @@ impl From<Symptom> for Reason {
             Symptom::HalfDone(text) => Self::refused(text),
             Symptom::ReplyNotKept => Self::new(
                 Cause::ReceiptLost,
-                "it ran, but its reply was not kept, as with one over `max_receipt_bytes`",
+                "it ran, but its reply was not kept, as with one over `max_receipt_bytes` or \
+                 a number over 2^53",
             ),
             Symptom::ReplyUnrecorded => Cause::ReplyLost.into(),
             Symptom::OtherServer => Self::new(

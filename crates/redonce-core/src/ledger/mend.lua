@@ -10,7 +10,8 @@ local function mend(reply, command, key, hash_field)
       digits = redis.pcall('hget', key, hash_field)
     elseif name == 'incr' or name == 'incrby' or name == 'decr' or name == 'decrby' then
       digits = redis.pcall('get', key)
-    else
+    elseif string.find(name, 'ttl$') or string.find(name, 'expiretime$') then
+      -- A time that lies ages ahead is as good when rounded. Any other number would be wrong.
       return reply
     end
     return { ok = type(digits) == 'string' and '\1:' .. digits or '\1?' }

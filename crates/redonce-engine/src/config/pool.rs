@@ -131,7 +131,7 @@ pool_settings! {
     "idle_check" => idle_check: Duration = ms(15_000), positive;
     /// Whether the pool's connections run on a thread of their own.
     "own_runtime" => own_runtime: bool = false;
-    /// The most bytes of replies kept for one batch. A reply that doesn't fit can't be recovered.
+    /// The size of the largest reply that a ledger keeps. A larger one can't be recovered.
     "max_receipt_bytes" => max_receipt_bytes: usize = 1 << 20;
     /// Whether an `EVALSHA`, sent alone, of an unseen source gets `NOSCRIPT`, so that the caller loads it.
     "learn_scripts" => learn_scripts: bool = true;

@@ -2,7 +2,7 @@
 
 use futures_util::future::{join, join_all, try_join_all};
 use redis::{Cmd, Script, Value, aio::ConnectionLike};
-use redonce::Client;
+use redonce::{Cause, Client, Outcome};
 use redonce_testkit::{Fault, Server};
 
 use crate::support::*;
@@ -343,4 +343,24 @@ async fn merged_sets_keep_their_place_and_are_recovered_after_a_lost_reply() {
 
     assert_eq!((sets, count), (vec![Ok(Value::Okay); 12], Ok(13)));
     assert_eq!((server.get("count"), relay.faults()), (13, 1));
+}
+
+#[tokio::test]
+async fn a_number_that_lua_would_round_is_an_error_unless_it_is_a_time() {
+    let (server, _relay, mut client) = setup(patient).await;
+    let odd = (1_i64 << 53) + 1;
+
+    let mut pipe = redis::pipe();
+    pipe.set("k", 1).pexpire("k", 2 * odd).pttl("k").del("k");
+    let ((), (), left, ()): ((), (), i64, ()) = pipe.query_async(&mut client).await.unwrap();
+    assert!(left > odd);
+
+    // Only Redis 8.8 and later have arrays.
+    if server.try_query::<()>("ARSET array 0 first").is_ok() {
+        server.run(&format!("ARSEEK array {odd}"));
+        let error = failure(&client, "ARINSERT array second").await;
+
+        assert_ended(&error, Outcome::Unknown, Cause::ReceiptLost);
+        assert_eq!(server.query::<String>(&format!("ARGET array {odd}")), "second");
+    }
 }
