@@ -171,6 +171,14 @@ pub struct Reason {
 }
 
 impl Reason {
+    /// Why an attempt on a connection of its own has met this `fate`.
+    pub(crate) fn of(fate: Fate<Self>) -> Self {
+        match fate {
+            Fate::NotRun(reason, _) | Fate::Unknown(reason) => reason,
+            _ => Cause::ConnectionLost.into(),
+        }
+    }
+
     /// A cause with its detail.
     pub fn new(cause: Cause, detail: impl fmt::Display) -> Self {
         Self { cause, detail: Some(detail.to_string().into()) }

@@ -5,10 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::SCRIPT;
-use crate::{
-    command::{Command, Flags},
-    resp,
-};
+use crate::{command::Command, resp};
 
 /// Puts items back, and gives a key that this makes anew its TTL.
 pub const PUT_BACK: &str = include_str!("put_back.lua");
@@ -31,8 +28,7 @@ impl Job {
     #[inline]
     pub fn is_taken_by(command: &Command<'_>) -> bool {
         let name = command.spec().name;
-        command.spec().has(Flags::POPS)
-            && matches!(name, "lpop" | "rpop" | "spop" | "zpopmin" | "zpopmax" | "lmpop" | "zmpop")
+        matches!(name, "lpop" | "rpop" | "spop" | "zpopmin" | "zpopmax" | "lmpop" | "zmpop")
     }
 
     /// What the `reply` to a `plain` pop holds, if anything.

@@ -14,7 +14,7 @@ use redonce_core::{
 
 use super::{
     Call, CommandResult,
-    attempt::{self, Extras, Request, UNCHECKED},
+    attempt::{self, Extras, Request},
     prepare, record, replicate,
     work::{Counted, Destination, Need, Target, Work, heed},
 };
@@ -24,6 +24,9 @@ use crate::{
     own_keys::OwnKeys,
     route::Router,
 };
+
+/// What group.lua says when the server's Lua can't ask the ACL.
+const UNCHECKED: &str = "UNCHECKED";
 
 /// A transaction that the server has answered.
 pub enum Committed {

@@ -32,8 +32,6 @@ use crate::{
 
 /// A batch's lengths are 32 bits wide, and servers refuse far less.
 const MAX_REQUEST: usize = 1 << 31;
-/// What group.lua says when the server's Lua can't ask the ACL.
-pub(super) const UNCHECKED: &str = "UNCHECKED";
 
 /// What one attempt sends.
 #[derive(Clone, Copy)]

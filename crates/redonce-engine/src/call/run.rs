@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
         drop(self.take_turn());
     }
 
-    /// The same for a request of redonce's own. If it succeeds, its attempts are not the call's.
+    /// Runs a request of redonce's own. If it succeeds, its attempts are not the call's.
     pub(super) async fn run_uncounted(&mut self, work: &mut impl Work) -> Ended<()> {
         let before = self.attempts.0;
         self.run(work).await?;

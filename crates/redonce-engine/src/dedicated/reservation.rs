@@ -135,7 +135,7 @@ impl Reservation {
         let (call, guardable) = (Call::new(&pool, &options), !self.altered && !asking);
         if body.is_none() && pool.env.settings.insists() {
             call.go_bare(&server, commands, FallbackReason::Dedicated)
-                .map_err(|it| fail(reason(it.fate), false))?;
+                .map_err(|it| fail(Reason::of(it.fate), false))?;
         }
         for command in commands {
             writes |= self.note(command);
@@ -168,7 +168,7 @@ impl Reservation {
             };
             self.borrowed.exchange(&asking).await.map_err(|fate| {
                 self.wrote = wrote_before;
-                fail(reason(fate), false)
+                fail(Reason::of(fate), false)
             })?;
         }
         let protects = pool.env.settings.writes == Writes::ExactlyOnce;
@@ -187,7 +187,7 @@ impl Reservation {
         };
         let error = match &result {
             Ok(replies) => replies.iter().find_map(|reply| observe::server_error(reply)),
-            Err(fate) => Some(reason(fate.clone()).cause.label()),
+            Err(fate) => Some(Reason::of(fate.clone()).cause.label()),
         };
         pool.env.observer.returned(
             Operation { name, error },
@@ -222,7 +222,7 @@ impl Reservation {
                 if body.is_some() || writes {
                     self.borrowed.close();
                 }
-                Err(fail(reason(fate), false))
+                Err(fail(Reason::of(fate), false))
             }
         }
     }
@@ -269,11 +269,4 @@ fn transaction_in<'s, 'c>(commands: &'s [Command<'c>]) -> Option<&'s [Command<'c
     let is = |command: &Command<'_>, name| command.spec().name == name && command.arity_holds();
     let ends_it = |it: &Command<'_>| matches!(it.spec().name, "exec" | "discard" | "reset");
     (is(multi, "multi") && is(exec, "exec") && !body.iter().any(ends_it)).then_some(body)
-}
-
-fn reason(fate: Fate<Reason>) -> Reason {
-    match fate {
-        Fate::NotRun(reason, _) | Fate::Unknown(reason) => reason,
-        _ => Cause::ConnectionLost.into(),
-    }
 }

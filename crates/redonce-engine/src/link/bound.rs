@@ -15,7 +15,6 @@ use parking_lot::Mutex;
 use redonce_core::{
     ledger::Refusal,
     session::{BoundRequest, ConnectionId, Effect, Ending, SessionEvent, StallOutcome, Ticket},
-    unanswered::Fate,
 };
 use tokio::time::Sleep;
 
@@ -99,10 +98,7 @@ impl BoundLink {
         });
         let ticket =
             ticket.ok_or_else(|| Reason::new(Cause::ConnectionLost, "closed by the other side"))?;
-        poll_fn(|cx| self.poll_ending(ticket, cx)).await.map_err(|it| match it.fate {
-            Fate::NotRun(reason, _) | Fate::Unknown(reason) => reason,
-            _ => Cause::ConnectionLost.into(),
-        })
+        poll_fn(|cx| self.poll_ending(ticket, cx)).await.map_err(|it| Reason::of(it.fate))
     }
 
     /// Moves bytes and time until the attempt ends.
