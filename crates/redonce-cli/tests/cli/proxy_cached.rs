@@ -323,6 +323,42 @@ async fn in_an_outage_a_login_is_judged_by_the_last_verdict_on_it() {
 }
 
 #[tokio::test]
+async fn a_login_that_is_slow_to_be_judged_is_not_told_to_load_a_key_that_redis_has() {
+    let server = Server::builder().config("user ann on >pw ~* +@all").start();
+    let relay = Relay::to(&server).await;
+    let proxy = caching(&relay.url(), STEADY);
+    server.run("SET c:k row");
+    let mut earlier = proxy.client();
+    assert_eq!(earlier.ask("AUTH ann pw; PING"), "+OK; +PONG");
+
+    relay.inject(Fault::DelayReply(Duration::from_secs(3)), "ann");
+
+    assert_eq!(proxy.client().ask("AUTH ann pw; GET c:k"), "+OK; $3 row");
+    assert_eq!((relay.faults(), proxy.metric("redonce_cache_loads")), (1, 0));
+}
+
+#[tokio::test]
+async fn a_read_that_is_held_for_an_unjudged_login_follows_the_verdict() {
+    for (change, reply) in [("on", "$3 row"), ("<pw", "-WRONGPASS")] {
+        let server = Server::builder().config("user ann on >pw ~* +@all").start();
+        let relay = Relay::to(&server).await;
+        let proxy = caching(&relay.url(), STEADY);
+        server.run("SET c:k row");
+        let (mut earlier, mut loader) = (proxy.client(), proxy.client());
+        assert_eq!(earlier.ask("AUTH ann pw; PING"), "+OK; +PONG");
+        relay.reset_new();
+        assert_eq!(loader.ask("AUTH ann pw; GET c:k"), format!("+OK; {NIL}"));
+        let mut waiter = held(&proxy, "AUTH ann pw; GET c:k").await;
+
+        server.run(&format!("ACL SETUSER ann {change}"));
+        relay.heal();
+
+        assert_eq!(waiter.read(), "+OK");
+        assert!(waiter.read().starts_with(reply));
+    }
+}
+
+#[tokio::test]
 async fn in_an_outage_known_keys_answer_and_a_new_one_is_loaded_once() {
     let server = Server::start();
     let proxy = caching(&server.url(), STEADY);

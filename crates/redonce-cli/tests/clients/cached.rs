@@ -14,8 +14,10 @@ use crate::{
     sidecar::Sidecar,
 };
 
-/// No lease ends by itself here, and only the wait for a `brief:` key does.
+/// No lease ends by itself here, and only the wait for a `brief:` key does. Nor is a server that is
+/// short of CPU taken for one that is down.
 const RULES: &str = "
+    timeouts = { connect = '30s', command = '30s', deadline = '60s' }
     [[proxy.cached]]\nprefix = 'product:'\nlease = '10m'\nmax_wait = '10m'
     [[proxy.cached]]\nprefix = 'brief:'\nlease = '10m'\nmax_wait = '1s'";
 

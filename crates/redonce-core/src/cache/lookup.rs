@@ -234,6 +234,13 @@ impl Lookup {
         }
     }
 
+    /// Takes word that Redis, which it took to be away, can be asked.
+    pub fn handle_return(&mut self) {
+        if !matches!(self.step, Step::Done(_)) {
+            self.step = Step::Read;
+        }
+    }
+
     /// Ends its waiting, whichever step it is at. What is left to do needs no word from Redis.
     pub fn handle_limit(&mut self) {
         match self.step {

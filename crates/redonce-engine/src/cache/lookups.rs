@@ -82,6 +82,27 @@ impl<'a> Lookups<'a> {
         }
     }
 
+    /// How long the first of those that are open would wait for a silent server before it loads. That
+    /// is no time if its server is known to be away.
+    pub fn patience(&self) -> Duration {
+        let access = Access { is_barred: false, ..self.access };
+        let patience = |want: &Want| {
+            let is_away = access.is_away(&want.cache.redis_key(&want.key));
+            if is_away { Duration::ZERO } else { want.terms.patience }
+        };
+        self.wants.iter().filter(|want| want.is_open()).map(patience).min().unwrap_or_default()
+    }
+
+    /// Has those that are open read Redis, now that their login is no longer barred from it.
+    pub async fn lift_bar(&mut self) {
+        self.access.is_barred = false;
+        for want in self.wants.iter_mut().filter(|want| want.is_open()) {
+            want.lookup.handle_return();
+            want.watch = None;
+        }
+        self.read().await;
+    }
+
     /// Goes on until each has ended or has to wait.
     pub async fn advance(&mut self) {
         for _ in 0..MOST_ROUNDS {

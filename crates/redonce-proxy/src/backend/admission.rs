@@ -23,6 +23,8 @@ use crate::{
 
 /// How long an unjudged client's command that the cache may answer waits for the verdict.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
+/// How often one whose read is held looks for it.
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
 /// A login that was let in.
 pub(super) struct AdmittedLogin {
@@ -101,6 +103,17 @@ impl AdmittedLogin {
             Some(unjudged) if !self.access.verdicts.was_accepted() => Err(unjudged.denial.clone()),
             Some(Unjudged { denial: denial @ Denial::Rejected(_), .. }) => Err(denial.clone()),
             _ => Ok(()),
+        }
+    }
+
+    /// Returns when the server has accepted the login, however long that takes, or has refused it.
+    pub(super) async fn until_judged(&mut self) -> Result<(), Denial> {
+        loop {
+            self.check_verdict().await?;
+            if !self.is_unjudged() {
+                return Ok(());
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
         }
     }
 

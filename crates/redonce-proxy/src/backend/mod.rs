@@ -140,6 +140,17 @@ impl Backend {
         admission.check_verdict().await
     }
 
+    /// Waits for that verdict through any outage. It fails if that is a no.
+    pub(crate) async fn until_judged(&mut self) -> Result<(), Denial> {
+        let Some(admission) = &mut self.admission else { return Ok(()) };
+        admission.until_judged().await
+    }
+
+    /// Whether the server could not be asked for its last verdict on the login.
+    pub(crate) fn has_verdict_failed(&self) -> bool {
+        self.admission.as_ref().is_some_and(|admission| admission.access.verdicts.has_failed())
+    }
+
     /// Takes up the settings of a reload. Its way to Redis follows with [`relocate`](Self::relocate),
     /// once that costs the client none of the leases which it has now.
     pub(crate) fn follow(&mut self, setup: Arc<Setup>, listener: Arc<ListenerSettings>) {

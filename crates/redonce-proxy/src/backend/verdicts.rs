@@ -67,6 +67,11 @@ impl Verdicts {
         self.state.lock().accepted == Some(self.owner())
     }
 
+    /// Whether the server could not be asked the last time, and is not only slow to answer.
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.state.lock().last, Some(LoginVerdict { result: Err(Denial::Failed(_)), .. }))
+    }
+
     /// Why the server can't be asked, if that has just shown.
     pub(super) fn outage(&self) -> Option<NoReply> {
         let state = self.state.lock();

@@ -60,6 +60,16 @@ impl<'a> CacheReads<'a> {
         self.lookups.is_open()
     }
 
+    /// See [`Lookups::patience`].
+    pub(crate) fn patience(&self) -> Duration {
+        self.lookups.patience()
+    }
+
+    /// Reads the missing keys from Redis, once that has accepted the login.
+    pub(crate) async fn lift_bar(&mut self) {
+        self.lookups.lift_bar().await;
+    }
+
     /// Returns when each missing key has a value or the caller is to load it, or after `max_wait`.
     /// A connection that sends one command at a time is `alone`. `earlier` is the name of the leases
     /// that an earlier part of its pipeline took.

@@ -346,11 +346,11 @@ impl ClientConnection {
 
     /// Awaits `wait`, which may be cut short. It is, if the client closes, sends a command that
     /// `ends` it, or sends more than can be looked at; or if the proxy stops.
-    pub(super) async fn unless(
+    pub(super) async fn unless<T>(
         &mut self,
-        mut wait: Pin<&mut impl Future<Output = ()>>,
+        mut wait: Pin<&mut impl Future<Output = T>>,
         ends: impl Fn(&Command<'_>) -> bool,
-    ) -> Result<(), ConnectionEnd> {
+    ) -> Result<Option<T>, ConnectionEnd> {
         let (mut seen, mut looked_at) = (0, 0);
         poll_fn(|cx| {
             while self
@@ -369,7 +369,7 @@ impl ClientConnection {
                 // An inline command is not worth parsing twice.
                 is_over |= self.input.get(seen).is_some_and(|&byte| byte != b'*');
             }
-            if is_over { Poll::Ready(Ok(())) } else { wait.as_mut().poll(cx).map(Ok) }
+            if is_over { Poll::Ready(Ok(None)) } else { wait.as_mut().poll(cx).map(Some).map(Ok) }
         })
         .await
     }

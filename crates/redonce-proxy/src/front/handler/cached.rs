@@ -1,16 +1,17 @@
 //! The handler's part in `[[proxy.cached]]`: plain commands through the cache, and the lease
 //! commands. It stands apart so that the path of every other command can be read without it.
 
-use std::{collections::HashSet, pin::pin};
+use std::{collections::HashSet, pin::pin, time::Duration};
 
 use bytes::Bytes;
 use redonce_core::command::Command;
 
 use super::Handler;
 use crate::{
+    backend::Backend,
     cache::{CacheCaller, CacheReads, commands as lease_commands, gets},
     front::connection::ConnectionEnd,
-    protocol::{Answer, CachedReply, frame, kinds::is_write, may_have_written},
+    protocol::{Answer, CachedReply, Denial, Notice, frame, kinds::is_write, may_have_written},
 };
 
 impl Handler {
@@ -35,7 +36,11 @@ impl Handler {
             |it: &Command<'_>| is_write(it) && it.args().iter().any(|word| cache.covers(word));
         if reads.is_open() && !behind.iter().any(stores) {
             let alone = commands.len() == 1 && behind.is_empty() && !self.connection.has_input();
-            self.connection.unless(pin!(reads.hold(alone, leased.clone())), stores).await?;
+            let hold = hold(&mut self.backend, &mut reads, alone, leased.clone());
+            let ending = self.connection.unless(pin!(hold), stores).await?;
+            if let Some(Err(denial)) = ending {
+                self.notify(Notice::Ended(frame::denial(denial)))?;
+            }
             *leased = leased.take().or_else(|| reads.lease_name());
         }
         let reads = reads.hand_over();
@@ -128,4 +133,31 @@ impl Handler {
         }
         Ok(count)
     }
+}
+
+/// [Holds](CacheReads::hold) the `reads`. It fails if the server refuses the client's login meanwhile.
+///
+/// An unjudged client has read as if Redis were down, though that may only be slow to connect to. So
+/// it loads no sooner than it would with a silent server, and it asks Redis as soon as it may.
+async fn hold(
+    backend: &mut Backend,
+    reads: &mut CacheReads<'_>,
+    alone: bool,
+    earlier: Option<Bytes>,
+) -> Result<(), Denial> {
+    if backend.is_unjudged() {
+        let patience = if backend.has_verdict_failed() { Duration::ZERO } else { reads.patience() };
+        let without_redis = async {
+            tokio::time::sleep(patience).await;
+            reads.hold(alone, earlier.clone()).await;
+        };
+        tokio::select! {
+            biased;
+            verdict = Box::pin(backend.until_judged()) => verdict?,
+            () = Box::pin(without_redis) => return Ok(()),
+        }
+        reads.lift_bar().await;
+    }
+    reads.hold(alone, earlier).await;
+    Ok(())
 }
