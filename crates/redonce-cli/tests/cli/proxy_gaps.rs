@@ -51,6 +51,21 @@ async fn who_subscribes_or_monitors_is_closed_when_its_connection_to_redis_is_lo
 }
 
 #[tokio::test]
+async fn a_gap_answers_a_blocking_command_that_stands_behind_a_write() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let mut client = proxy.client();
+    client.ask("HELLO 3; SUBSCRIBE news");
+    assert_eq!(client.send("INCR n; BLPOP jobs 0").read(), ":1");
+    eventually("it waits", || proxy.metric("redonce_waiters") == 1).await;
+
+    assert_eq!(server.query::<i64>("CLIENT KILL TYPE pubsub"), 1);
+
+    assert!(client.read().starts_with("-NOTEXECUTED"));
+    assert_eq!(client.read(), "closed");
+}
+
+#[tokio::test]
 async fn a_subscriber_that_never_stops_writing_is_closed_at_a_gap_too() {
     let server = Server::start();
     let proxy = Sidecar::start(&server.url(), &format!("{PATIENT}proxy.drain = '1h'"));

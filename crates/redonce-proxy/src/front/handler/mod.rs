@@ -487,10 +487,12 @@ impl Handler {
         .await;
         mark(false);
 
+        // After a write, a close alone would tell the client that it may send that again.
+        let may_close = self.connection.has_ended() || !self.connection.burst.wrote;
         match answer? {
             // To a worker that waits for a job, a lost server must look as it does directly. Asking
             // again is what it would do next in any case.
-            Err(failure) if failure.cause == Cause::Closed && wanted.is_none() => {
+            Err(failure) if failure.cause == Cause::Closed && wanted.is_none() && may_close => {
                 Err(ConnectionEnd::Close)
             }
             Err(failure) if self.closes_for(&failure) => Err(disconnect()),
