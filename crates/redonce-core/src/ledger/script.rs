@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use super::{Program, Sha, sha};
-use crate::command::{Command, Flags, Spec};
+use crate::command::{Class, Command, Flags, Spec};
 
 /// The names through which Lua reaches its globals. In a batch those hold the ledger's `KEYS`.
 const WAYS_OUT: [&[u8]; 7] =
@@ -19,6 +19,7 @@ pub struct Script {
     pub(super) source: Arc<[u8]>,
     pub(super) sha: Sha,
     fits: bool,
+    is_a_long_read: bool,
     /// Those of [`Flags::POPS`] and [`Flags::PUBLISHES`] that the commands in its source have.
     effects: Flags,
     program: OnceLock<Arc<Program>>,
@@ -32,10 +33,12 @@ impl Script {
         // Flags and these two settings hold for the whole run, the receipt included.
         let changes_the_run =
             source.starts_with(b"#!") || mentions("setresp") || mentions("set_repl");
-        let fits = !changes_the_run && !names(&source).any(|name| WAYS_OUT.contains(&name));
+        let fits = !changes_the_run && !names(&source).any(|(name, _)| WAYS_OUT.contains(&name));
+        let loops = names(&source).any(|(name, _)| matches!(name, b"while" | b"repeat" | b"for"));
+        let is_a_long_read = fits && loops && only_reads(&source);
         let effects = effects_of(source.split(|byte| !byte.is_ascii_alphabetic()));
         let (program, inline_runs) = (OnceLock::new(), 0.into());
-        Self { sha: sha(&source), source, fits, effects, program, inline_runs }
+        Self { sha: sha(&source), source, fits, is_a_long_read, effects, program, inline_runs }
     }
 
     /// Whether `call` of it may pop, and whether it may publish. Some scripts, as Redisson's, are
@@ -58,6 +61,11 @@ impl Script {
     /// Whether it does in a batch what it does alone.
     pub fn fits_batch(&self) -> bool {
         self.fits
+    }
+
+    /// Whether it has a loop, and plainly changes nothing. Outside a batch, `SCRIPT KILL` can stop it.
+    pub fn is_a_long_read(&self) -> bool {
+        self.is_a_long_read
     }
 
     /// The program that holds it, if it has one.
@@ -86,15 +94,36 @@ fn effects_of<'a>(words: impl Iterator<Item = &'a [u8]>) -> Flags {
     words.fold(Flags::default(), |all, word| all.or(Spec::of(&[word]).effects()))
 }
 
+/// Whether `source` uses the server only to run reads that it names outright.
+fn only_reads(source: &[u8]) -> bool {
+    let is_read = |name: &[u8]| {
+        let spec = Spec::of(&[name]);
+        spec.class == Class::Read && !spec.has(Flags::CONTAINER)
+    };
+    let mut uses = names(source).filter(|(name, _)| matches!(*name, b"redis" | b"server"));
+    uses.all(|(_, after)| called_command(after).is_some_and(is_read))
+}
+
+/// The command of the `.call('NAME', …)` or `.pcall('NAME', …)` that `text` starts with.
+fn called_command(text: &[u8]) -> Option<&[u8]> {
+    let arguments = text.strip_prefix(b".call(").or_else(|| text.strip_prefix(b".pcall("))?;
+    let [quote @ (b'"' | b'\''), rest @ ..] = arguments.trim_ascii_start() else { return None };
+    let (name, rest) = rest.split_at(memchr::memchr(*quote, rest)?);
+    matches!(rest[1..].trim_ascii_start(), [b',' | b')', ..]).then_some(name)
+}
+
 /// The words of Lua source that may name a variable: not fields, and nothing in comments or strings.
-fn names(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// Each comes with all that follows it.
+fn names(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     std::iter::from_fn(move || {
         loop {
             let word = |text: &[u8]| text.iter().take_while(|byte| is_word(byte)).count();
             let length = match rest {
                 [] => return None,
-                [first, ..] if is_word(first) => return rest.split_off(..word(rest)),
+                [first, ..] if is_word(first) => {
+                    return Some((rest.split_off(..word(rest))?, rest));
+                }
                 [b'-', b'-', text @ ..] => {
                     let line = || text.iter().take_while(|byte| !b"\r\n".contains(byte)).count();
                     2 + long_bracket(text).unwrap_or_else(line)
@@ -127,6 +156,28 @@ fn long_bracket(text: &[u8]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_loop_is_a_read_only_if_each_use_of_the_server_names_one() {
+        for (body, is_read) in [
+            ("", true),
+            ("n = redis.call('GET', k) + server.pcall( \"llen\" , k)", true),
+            ("redis.call('time') -- redis.call('del', k)", true),
+            ("redis.call('get', k) redis.call('del', k)", false),
+            ("server.call('del', k)", false),
+            ("redis.call('get' .. 'del', k)", false),
+            ("redis.call(ARGV[1], k)", false),
+            ("local call = redis.call call('get', k)", false),
+            ("redis['call']('del', k)", false),
+            ("_G['red' .. 'is'].call('del', k)", false),
+            ("redis.call('publish', k, 1)", false),
+            ("redis.call('json.set', k, 1)", false),
+            ("redis.call('get", false),
+        ] {
+            let script = Script::new(format!("while true do {body} end").as_bytes().into());
+            assert_eq!(script.is_a_long_read(), is_read, "{body}");
+        }
+    }
 
     #[test]
     fn a_script_fits_unless_its_code_can_reach_the_globals() {

@@ -72,9 +72,18 @@ pub(super) async fn prepare<'s, 'c>(
             prepared.to_mut()[at] = command.with_spec(describe(call, command).await?);
         } else if command.spec().class == Class::Script {
             learn_source(call, command).await?;
+            // `SCRIPT KILL` can't stop a batch, which has written to its ledger.
+            if commands.len() == 1 && is_a_long_read(call, command) {
+                prepared.to_mut()[at] = command.with_spec(Spec::of(&[b"EVAL_RO"]));
+            }
         }
     }
     Ok(prepared)
+}
+
+fn is_a_long_read(call: &Call<'_>, script: &Command<'_>) -> bool {
+    call.options.idempotency_key.is_none()
+        && call.pool.scripts.find(script).is_some_and(|script| script.is_a_long_read())
 }
 
 async fn describe(

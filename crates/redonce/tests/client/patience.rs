@@ -240,6 +240,23 @@ async fn a_busy_script_holds_calls_but_not_the_command_that_ends_it() {
 }
 
 #[tokio::test]
+async fn an_endless_script_that_only_reads_can_be_killed() {
+    let server = Server::builder().config("lua-time-limit 10").start();
+    let (culprit, operator) = (client(server.url(), patient), client(server.url(), patient));
+    operator.warm_up().await.unwrap();
+    let endless = redis::Script::new("while not redis.call('get', KEYS[1]) do end");
+    let (mut conn, mut script) = (culprit.clone(), endless.prepare_invoke());
+    let kill = async {
+        eventually("it is busy", || server.try_query::<()>("GET k").is_err()).await;
+        query::<()>(&operator, "SCRIPT KILL").await.unwrap();
+    };
+
+    let (result, ()) = tokio::join!(script.key("k").invoke_async::<()>(&mut conn), kill);
+
+    assert!(result.unwrap_err().to_string().contains("killed"));
+}
+
+#[tokio::test]
 async fn a_demoted_primary_holds_only_writes_until_its_name_leads_to_the_new_one() {
     let (old, relay, client) = setup(|config| patient(config).max_retries(0)).await;
     let new = Server::start();
