@@ -60,6 +60,19 @@ async fn a_slow_script_and_a_huge_key_are_named_with_their_clients() {
     assert!(!format!("{top}{view}").to_lowercase().contains("private"));
 }
 
+#[test]
+fn a_deduction_is_shown_by_its_stock_and_not_by_its_id() {
+    let server = Server::start();
+    let proxy = Sidecar::start(&server.url(), PATIENT);
+    let mut client = proxy.client();
+    for _ in 0..1000 {
+        client.ask("REDONCE.DEDUCT order-7 stock:42 1");
+    }
+
+    let json = proxy.get("/top");
+    assert!(json.contains("stock:42") && !json.contains("order-7"), "{json}");
+}
+
 #[tokio::test]
 async fn keys_stay_text_and_can_be_hidden() {
     let server = Server::start();

@@ -4,6 +4,8 @@ use std::fmt::Write;
 
 use redonce_core::command::{Command, Flags};
 
+use crate::protocol::kinds;
+
 /// Longer keys and names are cut, and count as one.
 const LONGEST: usize = 120;
 const SHA_DIGITS: usize = 12;
@@ -30,7 +32,10 @@ pub(super) fn text(bytes: &[u8]) -> String {
 /// Its keys. Of a command that we don't know, any argument may be a value.
 pub(super) fn keys<'a>(command: &Command<'a>) -> impl Iterator<Item = &'a [u8]> {
     let is_known = !command.spec().has(Flags::UNLISTED) && command.arity_holds();
-    command.keys().filter(move |_| is_known).map(kept)
+    // `REDONCE.DEDUCT` has an id, and then each key with its amount.
+    let is_deduct = kinds::own_name(command) == Some("deduct");
+    let stocks = command.args().iter().copied().skip(2).step_by(2).take_while(move |_| is_deduct);
+    command.keys().filter(move |_| is_known).chain(stocks).map(kept)
 }
 
 /// Its name, and which script or function it runs.
