@@ -36,6 +36,8 @@ impl Bystanders {
             client.ask(&Command::parse(if locked { "auth secret" } else { "ping" }));
         }
         clients[0].ask(&set(LARGE, size));
+        // A login's shared connection opens with its first small command.
+        clients[0].ask(&Command::parse(&format!("exists {LARGE}")));
         let requests = vec![
             (Command::parse(&format!("get {LARGE}")), None),
             (Command::parse("incr redonce:cache:count"), refusal),

@@ -93,6 +93,10 @@ impl<'a> Comparison<'a> {
             if self.faults && ours.iter().all(|message| sent.any(|sent| sent[1..] == message[1..]))
             {
                 self.listed.extend((direct != ours).then_some(listed::GAPS));
+            } else if direct != ours
+                && listed::only_adds_invalidations(self.conversation, direct, ours)
+            {
+                self.listed.push(listed::INVALIDATIONS);
             } else {
                 self.lists("the messages differ", direct, ours)?;
             }
@@ -166,7 +170,11 @@ pub(crate) fn check_failures(
         // A new client's login needs a connection.
         *is_excused |= strain == Strain::MaxClients && step.strained && heard.is_first;
         for (command, reply) in step.commands.iter().zip(&heard.replies) {
-            if is_failure(reply) && !*is_excused && !reply.starts_with("-NOTEXECUTED refused") {
+            // So does that of one who has not logged in yet.
+            *is_excused |= strain == Strain::MaxClients && reply.says("NOAUTH");
+            let is_listed =
+                reply.starts_with("-NOTEXECUTED refused") || reply.starts_with(listed::WRITES_LOST);
+            if is_failure(reply) && !*is_excused && !is_listed {
                 return difference("a plain request", command, reply);
             }
         }

@@ -1,5 +1,6 @@
 //! The differences that are permitted: those that docs/reference.md lists, by the same names.
 
+use bytes::Bytes;
 use redonce_core::resp;
 
 use crate::{
@@ -21,6 +22,10 @@ impl Pair<'_> {
         resp::integer(self.direct.bytes()).zip(resp::integer(self.ours.bytes()))
     }
 
+    fn is_strained(&self) -> bool {
+        self.conversation.steps.iter().any(|step| step.strained)
+    }
+
     fn conversation_has(&self, start: &str) -> bool {
         self.conversation.steps.iter().flat_map(|step| &step.commands).any(|said| said.is(start))
     }
@@ -39,6 +44,8 @@ pub(crate) struct Listed {
 }
 
 pub(crate) const GAPS: &str = "Gaps in a subscription";
+pub(crate) const INVALIDATIONS: &str = "Invalidations";
+pub(crate) const WRITES_LOST: &str = "-UNKNOWN writes lost";
 const WORDING: &str = "Wording of errors";
 
 const LISTED: &[Listed] = &[
@@ -184,6 +191,22 @@ const LISTED: &[Listed] = &[
         },
         parts: true,
     },
+    Listed {
+        name: "WAIT after a lost connection",
+        covers: |pair| pair.is_strained() && pair.ours.starts_with(WRITES_LOST),
+        parts: false,
+    },
+    Listed {
+        name: "A primary that turns into a replica",
+        covers: |pair| {
+            let watch_is_lost = pair.ours.says("the dedicated connection is closed");
+            let is_closed = *pair.ours == Reply::Closed
+                && pair.conversation_has("multi")
+                && pair.conversation_has("select");
+            !pair.faults && pair.is_strained() && (watch_is_lost || is_closed)
+        },
+        parts: true,
+    },
     // No later server gives these replies.
     Listed {
         name: "Redis 6.2",
@@ -219,12 +242,27 @@ pub(crate) fn find(pair: &Pair<'_>) -> Option<&'static Listed> {
     LISTED.iter().filter(|listed| (listed.covers)(pair)).max_by_key(|listed| listed.parts)
 }
 
+/// Whether `ours` are the `direct` messages, and invalidations that an unknown command may explain.
+pub(crate) fn only_adds_invalidations(
+    conversation: &Conversation,
+    direct: &[Bytes],
+    ours: &[Bytes],
+) -> bool {
+    let mut commands = conversation.steps.iter().flat_map(|step| &step.commands);
+    let mut due = direct.iter().peekable();
+    commands.any(|command| command.is("nosuch"))
+        && ours
+            .iter()
+            .all(|it| due.next_if_eq(&it).is_some() || it.starts_with(b">2\r\n$10\r\ninvalidate"))
+        && due.peek().is_none()
+}
+
 #[test]
 fn the_manual_prints_each_permitted_difference() {
     let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
     let page = std::fs::read_to_string(page).unwrap();
     let (_, section) = page.split_once("\n## Where the proxy differs from a server\n").unwrap();
-    for Listed { name, .. } in LISTED {
+    for name in LISTED.iter().map(|listed| listed.name).chain([INVALIDATIONS]) {
         assert!(section.contains(&format!("\n- **{name}.**")), "{name}");
     }
 }

@@ -83,7 +83,9 @@ async fn confirm_on(
     match passing.clone() {
         Some(error) if ErrorClass::of(&error).is_redirect() => return Err(Fate::Displaced),
         // A replica has an error of its own for the command.
-        Some(error) if node.server.was_primary() => return Err(Fate::Deferred(error)),
+        Some(error) if node.server.was_primary() && !call.accepts_replica() => {
+            return Err(Fate::Deferred(error));
+        }
         _ => {}
     }
     // A ledger that has been given up meanwhile was audited by its own connection.
