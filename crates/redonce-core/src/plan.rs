@@ -28,6 +28,9 @@ pub struct Allowed<'a> {
     pub native: bool,
     /// Whether it runs that guard's witnesses.
     pub witnesses: bool,
+    /// Whether that guard may be chosen for speed. It has connections of its own, so a write that it
+    /// takes could pass an earlier call.
+    pub spares_lua: bool,
     /// Finds a key's slot, if a transaction must stay in one.
     pub slots: Option<fn(&[u8]) -> u16>,
     /// Whether a slow guard is better than none, since no write may go bare.
@@ -227,7 +230,7 @@ fn foreseen(commands: &[Command<'_>], allowed: &Allowed<'_>) -> (usize, isize) {
 }
 
 fn saving(command: &Command<'_>, allowed: &Allowed<'_>) -> Option<isize> {
-    match Forecast::of(command).filter(|_| allowed.native)? {
+    match Forecast::of(command).filter(|_| allowed.native && allowed.spares_lua)? {
         Forecast::Ok => Some(command.size().saturating_sub(WORTH_A_PLACE) as isize),
         _ => allowed.witnesses.then(|| command.size() as isize - WORTH_A_WITNESS as isize),
     }

@@ -23,8 +23,7 @@ use redonce_core::{
     ledger::{self, Guard, native},
     resp::{self, Scanner},
     session::{
-        Caller, ConnectionId, Kind, Outgoing, Payload, Session, SessionEvent, Settings, Terms,
-        Ticket,
+        ConnectionId, Kind, Outgoing, Payload, Session, SessionEvent, Settings, Terms, Ticket,
     },
     unanswered::{Fate, Price, Symptom},
 };
@@ -42,12 +41,6 @@ enum Who {
     Call(u32),
     Settler(u32),
     Watcher,
-}
-
-impl Caller for Who {
-    fn is_same(&self, other: &Self) -> bool {
-        self == other
-    }
 }
 
 /// What a call is.
@@ -139,6 +132,9 @@ impl World<'_> {
         let ticket = self.sessions[what.side()].submit(terms, who, |payload: &mut Payload| {
             encode(&mut payload.bytes);
             payload.replies = 1;
+            if let Who::Call(call) = who {
+                payload.task = u64::from(call) + 1;
+            }
         });
         self.waiting.insert(who, (ticket, what));
     }

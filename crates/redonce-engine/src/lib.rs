@@ -40,6 +40,7 @@ mod route;
 mod scripts;
 pub mod slot;
 pub mod stock;
+mod task;
 pub mod tracking;
 pub mod value;
 mod waiters;

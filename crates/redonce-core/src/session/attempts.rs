@@ -3,7 +3,6 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, OnceLock},
-    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -17,18 +16,6 @@ use crate::{
 
 /// A slot keeps a request buffer up to this size for its next attempt.
 const KEPT_CAPACITY: usize = 2048;
-
-/// Whoever waits for an attempt. A session only hands it back.
-pub trait Caller: Clone {
-    /// Whether both are one caller, whose attempts keep their order.
-    fn is_same(&self, other: &Self) -> bool;
-}
-
-impl Caller for Waker {
-    fn is_same(&self, other: &Self) -> bool {
-        self.will_wake(other)
-    }
-}
 
 /// What a request is, which decides what its loss means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +68,8 @@ pub struct Terms {
 pub struct Payload {
     /// RESP, or a batch's item.
     pub bytes: Vec<u8>,
+    /// The task that sends it. One task's attempts keep their order. Zero is redonce itself.
+    pub task: u64,
     /// How many replies the RESP gets.
     pub replies: usize,
     /// The program that the item needs, if it is a group.
@@ -211,16 +200,18 @@ pub(super) struct Attempts<C, R> {
     queue: VecDeque<Ticket>,
     /// While the server takes no writes: those that reached the head of the queue, in order.
     held: Option<Vec<Ticket>>,
+    /// Those that are not in the queue yet, in order, each with the gate that it stands behind.
+    gated: Vec<(u64, Ticket)>,
     /// No waiting attempt has an earlier deadline.
     pub(super) next_deadline: Option<Instant>,
     /// The callers who have yet to be told that their attempts have ended.
     pub(super) ended: Vec<C>,
 }
 
-impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
+impl<C: Clone, R: From<Symptom>> Attempts<C, R> {
     pub(super) fn new() -> Self {
-        let (slots, free, queue, ended) = Default::default();
-        Self { slots, free, queue, held: None, next_deadline: None, ended }
+        let (slots, free, queue, gated, ended) = Default::default();
+        Self { slots, free, queue, held: None, gated, next_deadline: None, ended }
     }
 
     #[inline(always)]
@@ -281,7 +272,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
             &mut slot.payload;
         (*program, *keys_slot, *scripted, *divisible, *shared) = (None, None, false, false, None);
         (slot.payload.publishes, slot.payload.alone) = (false, false);
-        (slot.payload.writes, slot.payload.ran_in) = (0, None);
+        (slot.payload.task, slot.payload.writes, slot.payload.ran_in) = (0, 0, None);
         (slot.stage, slot.caller, slot.met) = (Stage::Over, None, None);
         self.free.push(ticket.index);
         slot.ending.take()
@@ -397,6 +388,28 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
         self.slots[ticket.index as usize].stage = Stage::Sent;
     }
 
+    /// Takes the newest attempt out of the queue, until `gate` opens.
+    pub(super) fn put_behind(&mut self, gate: u64, ticket: Ticket) {
+        let Self { slots, queue, gated, .. } = self;
+        let newest = queue.pop_back();
+        debug_assert_eq!(newest, Some(ticket));
+        // A gate never opens if all who stood behind it have given up.
+        if gated.len() > 2 * slots.len() {
+            gated.retain(|(_, it)| slots[it.index as usize].waits_for(*it));
+        }
+        gated.push((gate, ticket));
+    }
+
+    pub(super) fn open(&mut self, gate: u64) {
+        let freed = self.gated.extract_if(.., |(behind, _)| *behind == gate);
+        self.queue.extend(freed.map(|(_, ticket)| ticket));
+    }
+
+    pub(super) fn has_any_of(&self, task: u64) -> bool {
+        let is_its = |slot: &Slot<C, R>| slot.stage != Stage::Over && slot.payload.task == task;
+        self.len() > 0 && self.slots.iter().any(is_its)
+    }
+
     /// From now on only reads reach the head of the queue.
     pub(super) fn hold_writes(&mut self) {
         self.held.get_or_insert_default();
@@ -418,7 +431,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
     }
 
     /// If the queue is a slice of reads with a few writes among them, moves those to the empty
-    /// `aside`. A caller's read never passes that caller's own write.
+    /// `aside`. A task's read never passes that task's own write.
     pub(super) fn set_writes_aside(&mut self, aside: &mut Vec<Ticket>) {
         let Self { slots, queue, .. } = self;
         let (slot_of, mut reads) = (|ticket: &Ticket| &slots[ticket.index as usize], 0);
@@ -432,9 +445,7 @@ impl<C: Caller, R: From<Symptom>> Attempts<C, R> {
                 }
                 Kind::Read => {
                     reads += 1;
-                    let mut writers =
-                        aside.iter().filter_map(|write| slot_of(write).caller.as_ref());
-                    !writers.any(|writer| slot.caller.as_ref().is_some_and(|by| by.is_same(writer)))
+                    aside.iter().all(|write| slot_of(write).payload.task != slot.payload.task)
                 }
                 Kind::Bare | Kind::Settle | Kind::Audit => false,
             }

@@ -7,8 +7,8 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Caller, Kind, Session, SessionEvent, Settings, Stall, StallOutcome, Terms, Ticket,
-    connection::End, silence,
+    Kind, Session, SessionEvent, Settings, Stall, StallOutcome, Terms, Ticket, connection::End,
+    silence,
 };
 use crate::{
     command::Command,
@@ -49,7 +49,7 @@ pub struct BoundRequest<'a> {
     pub deadline: Instant,
 }
 
-impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
+impl<C: Clone, R: Clone + From<Symptom>> Session<C, R> {
     /// A bound session, which is still to be [given](Self::handle_connected) its connection.
     pub fn bound() -> Self {
         // It opens no ledger, and each request brings its own timeout.

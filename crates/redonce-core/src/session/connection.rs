@@ -8,7 +8,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 
 use super::{
-    Caller, Common, ConnectionId, Intake, Kind, NewKey, Outgoing, SessionEvent, Settings, Stall,
+    Common, ConnectionId, Intake, Kind, NewKey, Outgoing, SessionEvent, Settings, Stall,
     StallOutcome, Ticket,
     attempts::{Attempts, Item, Slot, Stage},
     ledger_state::LedgerState,
@@ -240,7 +240,7 @@ impl Connection {
     }
 
     /// Whether anyone still waits for one of its replies.
-    pub(super) fn is_awaited<C: Caller, R: From<Symptom>>(&self, all: &mut Attempts<C, R>) -> bool {
+    pub(super) fn is_awaited<C: Clone, R: From<Symptom>>(&self, all: &mut Attempts<C, R>) -> bool {
         self.flights.iter().flat_map(InFlight::tickets).any(|&ticket| all.waiting(ticket).is_some())
     }
 
@@ -303,7 +303,7 @@ impl Connection {
         self.login.is_some() && (settings.ledger.guard == Guard::Lua || self.is_idle())
     }
 
-    pub(super) fn log_in<C: Caller, R: From<Symptom>>(
+    pub(super) fn log_in<C: Clone, R: From<Symptom>>(
         &mut self,
         common: &mut Common<C, R>,
         out: &mut Vec<u8>,
@@ -388,7 +388,7 @@ impl Connection {
 
     /// Drops a ledger that takes no more batches, once it has answered all. Nothing is ever sent
     /// twice under one ledger, so what it refused is queued again only now.
-    pub(super) fn drop_spent_ledger<C: Caller, R: From<Symptom>>(
+    pub(super) fn drop_spent_ledger<C: Clone, R: From<Symptom>>(
         &mut self,
         attempts: &mut Attempts<C, R>,
         out: &mut Vec<u8>,
@@ -496,7 +496,7 @@ impl Connection {
 
 // Receiving.
 impl Connection {
-    pub(super) fn receive<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn receive<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         input: &mut BytesMut,
         all: bool,
@@ -525,7 +525,7 @@ impl Connection {
     }
 
     /// Says whether it stopped because the turn is full.
-    fn take_replies<C: Caller, R: Clone + From<Symptom>>(
+    fn take_replies<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         input: &mut BytesMut,
         all: bool,
@@ -614,7 +614,7 @@ impl Connection {
     }
 
     /// The server hangs up after this error, which is the first flight's alone.
-    fn land_protocol_error<C: Caller, R: Clone + From<Symptom>>(
+    fn land_protocol_error<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         frame: &Bytes,
         common: &mut Common<C, R>,
@@ -637,7 +637,7 @@ impl Connection {
     }
 
     /// Ends the first flight with its replies.
-    fn land<C: Caller, R: Clone + From<Symptom>>(
+    fn land<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         frames: Bytes,
         common: &mut Common<C, R>,
@@ -701,7 +701,7 @@ impl Connection {
 // Silence, and the end.
 impl Connection {
     /// Does what is due, and sets the next check.
-    pub(super) fn check<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn check<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         common: &mut Common<C, R>,
         now: Instant,
@@ -724,7 +724,7 @@ impl Connection {
     }
 
     /// Looks at every flight, so it runs about once for each timeout and not for each request.
-    fn check_silence<C: Caller, R: Clone + From<Symptom>>(
+    fn check_silence<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         common: &mut Common<C, R>,
         now: Instant,
@@ -785,7 +785,7 @@ impl Connection {
         if opens || self.is_awaited(attempts) { Finding::Nothing } else { Finding::Over(End::Dead) }
     }
 
-    fn describe_stall<C: Caller, R: From<Symptom>>(
+    fn describe_stall<C: Clone, R: From<Symptom>>(
         &self,
         since: Instant,
         attempts: &mut Attempts<C, R>,
@@ -815,7 +815,7 @@ impl Connection {
 
     /// Stops sending for good, and gives up its ledger. Reads and what never left us end here.
     /// Writes that did leave wait for a late reply, and batches for settling too.
-    pub(super) fn retire<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn retire<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         end: &End<R>,
         price: Price,
@@ -850,7 +850,7 @@ impl Connection {
     }
 
     /// No reply can come any more. Only batches that have yet to be settled have any hope left.
-    pub(super) fn close<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn close<C: Clone, R: Clone + From<Symptom>>(
         self,
         reason: &R,
         attempts: &mut Attempts<C, R>,

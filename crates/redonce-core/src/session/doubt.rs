@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use bytes::Bytes;
 
 use super::{
-    Caller, ConnectionId, Ticket,
+    ConnectionId, Ticket,
     attempts::{Attempts, Gap, Stage},
 };
 use crate::{
@@ -85,7 +85,7 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
 
     /// The fence is asked for after the callers' deadlines too, so that no write arrives later
     /// than the server's return. A ledger that has expired is fenced by that.
-    pub(super) fn next_request<C: Caller>(
+    pub(super) fn next_request<C: Clone>(
         &mut self,
         attempts: &mut Attempts<C, R>,
         now: Instant,
@@ -121,7 +121,7 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
 
     /// Ends attempts by the reply to the last request, and says how many got their replies. While
     /// their connection is `still_read`, those that would get none wait for the late one.
-    pub(super) fn settle<C: Caller>(
+    pub(super) fn settle<C: Clone>(
         &mut self,
         reply: &Bytes,
         successor: Option<Arc<str>>,
@@ -199,7 +199,7 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         recovered
     }
 
-    fn never_ran<C: Caller>(&self, ticket: Ticket, attempts: &mut Attempts<C, R>) {
+    fn never_ran<C: Clone>(&self, ticket: Ticket, attempts: &mut Attempts<C, R>) {
         let Some(slot) = attempts.waiting(ticket) else { return };
         let fate = match (&self.successor, &self.error) {
             (Some(node), _) => Fate::NotRunOn(self.reason.clone(), node.clone()),
@@ -214,7 +214,7 @@ impl<R: Clone + From<Symptom>> Doubt<R> {
         attempts.end(ticket, Err(fate));
     }
 
-    fn no_reply<C: Caller>(
+    fn no_reply<C: Clone>(
         &self,
         ticket: Ticket,
         gap: Gap,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{
-    Caller, Common, Kind, NewKey, SessionEvent, Ticket,
+    Common, Kind, NewKey, SessionEvent, Ticket,
     attempts::{Slot, Stage},
     doubt::FailedBatch,
     write_check::WriteCheck,
@@ -192,7 +192,7 @@ impl LedgerState {
 
 // Answers.
 impl LedgerState {
-    pub(super) fn land_opening<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn land_opening<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         frames: &Bytes,
         common: &mut Common<C, R>,
@@ -218,7 +218,7 @@ impl LedgerState {
         refuse_queued(refusal, self.slot, common);
     }
 
-    pub(super) fn land_write_check<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn land_write_check<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         reply: &Bytes,
         common: &mut Common<C, R>,
@@ -267,7 +267,7 @@ impl LedgerState {
     }
 
     /// Fails if the answer is not clear, with the error that it is, if any. Then nothing has changed.
-    pub(super) fn land_batch<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn land_batch<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         (id, sent): (BatchId, Instant),
         tickets: &[Ticket],
@@ -290,7 +290,7 @@ impl LedgerState {
     }
 
     /// The same for a native transaction, and the arming after it.
-    pub(super) fn land_transaction<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn land_transaction<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         (id, sent): (BatchId, Instant),
         tickets: &[Ticket],
@@ -337,7 +337,7 @@ impl LedgerState {
         self.ledger.as_ref().map(|(ledger, _)| ledger).or(self.handed_over.as_ref())
     }
 
-    fn deliver<C: Caller, R: From<Symptom>>(
+    fn deliver<C: Clone, R: From<Symptom>>(
         &mut self,
         (id, sent): (BatchId, Instant),
         tickets: &[Ticket],
@@ -364,7 +364,7 @@ impl LedgerState {
         phase.is_some_and(|phase| phase != LedgerPhase::Spent)
     }
 
-    fn turn_away<C: Caller, R: Clone + From<Symptom>>(
+    fn turn_away<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         tickets: &[Ticket],
         fate: Fate<R>,
@@ -375,7 +375,7 @@ impl LedgerState {
     }
 
     /// Has the attempts of a batch that found its ledger gone go first under the next.
-    fn reissue<C: Caller, R: Clone + From<Symptom>>(
+    fn reissue<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         tickets: &[Ticket],
         common: &mut Common<C, R>,
@@ -388,7 +388,7 @@ impl LedgerState {
         self.queue_again(tickets, common);
     }
 
-    fn queue_again<C: Caller, R: Clone + From<Symptom>>(
+    fn queue_again<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         tickets: &[Ticket],
         common: &mut Common<C, R>,
@@ -404,7 +404,7 @@ impl LedgerState {
 }
 
 /// Ends the writes that wait for a ledger for `slot`, which can't be had.
-pub(super) fn refuse_queued<C: Caller, R: Clone + From<Symptom>>(
+pub(super) fn refuse_queued<C: Clone, R: Clone + From<Symptom>>(
     refusal: Refusal,
     slot: Option<u16>,
     common: &mut Common<C, R>,

@@ -33,7 +33,7 @@ use std::{
 };
 
 use attempts::{Attempts, Stage};
-pub use attempts::{Caller, Ending, Kind, Payload, Terms, Ticket};
+pub use attempts::{Ending, Kind, Payload, Terms, Ticket};
 use audits::Audits;
 pub use bound::{BoundRequest, Effect};
 use bytes::{Bytes, BytesMut};
@@ -193,7 +193,7 @@ pub struct Session<C, R> {
     last_id: u64,
 }
 
-impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
+impl<C: Clone, R: Clone + From<Symptom>> Session<C, R> {
     /// A session with no connection yet.
     pub fn new(settings: Settings) -> Self {
         let (events, failed, audits, window) = Default::default();
@@ -215,6 +215,21 @@ impl<C: Caller, R: Clone + From<Symptom>> Session<C, R> {
     #[inline(always)]
     pub fn submit(&mut self, terms: Terms, caller: C, encode: impl FnOnce(&mut Payload)) -> Ticket {
         self.common.attempts.insert(terms, caller, encode)
+    }
+
+    /// Keeps the attempt that was just submitted from being sent, until `gate` is [opened](Self::open).
+    pub fn put_behind(&mut self, gate: u64, ticket: Ticket) {
+        self.common.attempts.put_behind(gate, ticket);
+    }
+
+    /// Queues the attempts that stand behind `gate`, in the order in which they came.
+    pub fn open(&mut self, gate: u64) {
+        self.common.attempts.open(gate);
+    }
+
+    /// Whether an attempt of this [task](Payload::task) has yet to end.
+    pub fn has_attempt_of(&self, task: u64) -> bool {
+        self.common.attempts.has_any_of(task)
     }
 
     /// How the attempt ended, after which its ticket is spent. Until then it keeps `caller`.

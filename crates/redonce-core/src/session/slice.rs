@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Caller, Common, Kind, NewKey, Ticket,
+    Common, Kind, NewKey, Ticket,
     attempts::{Attempts, Slot, Stage},
     connection::Connection,
     ledger_state,
@@ -25,6 +25,8 @@ pub(super) struct Slicer {
     program: Option<Arc<Program>>,
     /// Reads that were queued between the batch's writes. They follow it, so that it can be large.
     behind: Vec<Ticket>,
+    /// The tasks of those.
+    readers: Vec<u64>,
     /// Writes that this slice leaves to the next, so that the two need one batch.
     aside: Vec<Ticket>,
     /// Whether the last slice left any. They wait no longer.
@@ -32,7 +34,7 @@ pub(super) struct Slicer {
 }
 
 impl Slicer {
-    pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
+    pub(super) fn fill<C: Clone, R: Clone + From<Symptom>>(
         &mut self,
         connection: &mut Connection,
         common: &mut Common<C, R>,
@@ -67,6 +69,8 @@ impl Slicer {
                     attempts.set_writes_aside(&mut self.aside);
                     continue;
                 }
+                // In the batch it would pass a read of its own task.
+                Kind::Protected if self.readers.contains(&slot.payload.task) => break,
                 Kind::Protected => {
                     let ready = batching
                         || connection
@@ -82,7 +86,10 @@ impl Slicer {
                         connection.ledger_state.keep_for(slot.terms.deadline - now);
                     }
                 }
-                Kind::Read if batching => self.behind.push(ticket),
+                Kind::Read if batching => {
+                    self.behind.push(ticket);
+                    self.readers.push(slot.payload.task);
+                }
                 _ if batching => break,
                 _ => {
                     if asking {
@@ -108,6 +115,7 @@ impl Slicer {
             let (program, tickets) = (self.program.take(), self.tickets.drain(..).collect());
             connection.send_batch(&mut self.batch, program.as_deref(), tickets, out, now);
         }
+        self.readers.clear();
         for ticket in self.behind.drain(..) {
             if let Some(slot) = attempts.waiting(ticket) {
                 connection.send_bare(ticket, slot, out, now);
@@ -137,7 +145,7 @@ impl Slicer {
 
 /// Whether a slice would go now. If not, a reply or a new attempt is what can change that.
 #[inline(always)]
-pub(super) fn is_ready<C: Caller, R: From<Symptom>>(
+pub(super) fn is_ready<C: Clone, R: From<Symptom>>(
     connection: &Connection,
     common: &mut Common<C, R>,
 ) -> bool {
@@ -151,7 +159,7 @@ pub(super) fn is_ready<C: Caller, R: From<Symptom>>(
 }
 
 /// Whether the queue is a trickle that waits: until it has grown, or the flights have ended.
-fn gathers<C: Caller, R: From<Symptom>>(connection: &Connection, all: &Attempts<C, R>) -> bool {
+fn gathers<C: Clone, R: From<Symptom>>(connection: &Connection, all: &Attempts<C, R>) -> bool {
     let (mut commands, mut bytes) = (0, 0);
     let is_little = |slot: &Slot<C, R>| {
         commands += slot.terms.weight as usize;

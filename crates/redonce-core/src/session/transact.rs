@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{
-    Caller, Common, Kind, NewKey, Outgoing,
+    Common, Kind, NewKey, Outgoing,
     attempts::Stage,
     connection::Connection,
     ledger_state,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::unanswered::{Fate, Symptom};
 
-pub(super) fn fill<C: Caller, R: Clone + From<Symptom>>(
+pub(super) fn fill<C: Clone, R: Clone + From<Symptom>>(
     connection: &mut Connection,
     common: &mut Common<C, R>,
     out: &mut Outgoing,

@@ -85,6 +85,7 @@ impl WatchHost<Symptom> for TestHost {
 
     fn allowed(&self) -> Allowed<'_> {
         Allowed {
+            spares_lua: true,
             lua: self.lua,
             native: true,
             witnesses: self.witnesses,

@@ -357,7 +357,11 @@ impl Work for Atomic<'_> {
         let (server, refuse) = (&target.node.server, |reason| Fate::NotRun(reason, Price::Never));
         let slot = self.slot(&call.pool.router).map_err(refuse)?;
         heed(self.successor.as_ref(), target)?;
-        let (allowed, writes) = (call.allowed(server), self.commands.iter().any(Command::is_write));
+        let (mut allowed, writes) =
+            (call.allowed(server), self.commands.iter().any(Command::is_write));
+        if plan::is_native(self.commands, true, &allowed) {
+            allowed.spares_lua = !target.node.lane_would_pass();
+        }
         let protects = allowed.lua && writes;
         let may_be_native = writes && self.id.is_none() && !self.no_native && !target.asking;
         self.was_native = false;

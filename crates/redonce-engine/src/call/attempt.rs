@@ -27,7 +27,8 @@ use crate::{
     clock,
     error::{Cause, Reason, Unanswered},
     link::{Link, own_waker},
-    node::{Borrowed, Means, Node, Permit, Server},
+    node::{Borrowed, LaneUse, Means, Node, Permit, Server},
+    task,
 };
 
 /// A batch's lengths are 32 bits wide, and servers refuse far less.
@@ -218,8 +219,9 @@ pub(super) async fn send(
     }
     let mut pass = admit(call, &node.server)?;
 
-    let waker = own_waker().await;
-    let lane = matches!(it.way, Way::Native).then(|| node.lanes.enter(node.server.has_slots()));
+    let (waker, task) = (own_waker().await, task::current());
+    let lane =
+        matches!(it.way, Way::Native).then(|| node.lanes.enter(node.server.has_slots(), task));
     let link = match &lane {
         Some(lane) => lane.link(),
         None if it.tracked => &node.invalidations.link,
@@ -236,12 +238,20 @@ pub(super) async fn send(
     if is_unrecorded {
         node.server.wrote_without_ledger(call.started);
     }
-    let encode = |out: &mut Payload| it.encode(out, node, &*call.pool.scripts);
-    let attempt = link.submit(call.terms(node, it), waker, encode)?;
+    let encode = |out: &mut Payload| {
+        it.encode(out, node, &*call.pool.scripts);
+        out.task = task;
+    };
+    let ahead = if lane.is_some() || it.tracked { None } else { node.lanes.follow(task) };
+    let gate = ahead.as_ref().map(|lane| lane.gate);
+    let attempt = link.submit_behind(gate, call.terms(node, it), waker, encode)?;
     if let Some(recall) = &call.options.recall {
         recall.follow(link, &attempt);
     }
     let in_flight = writes.then(|| node.abandoned.watch(link, it.commands));
+    if let Some(lane) = ahead {
+        open_gate(call, node, lane).await;
+    }
     let (ending, now) = attempt.await;
     match (in_flight, &ending) {
         (_, Err(unanswered)) if matches!(unanswered.fate, Fate::Unknown(_)) => {}
@@ -276,8 +286,7 @@ pub(super) async fn send(
     }
 }
 
-/// Keeps `commands`, which go on `link`, from passing abandoned writes to their keys. A link
-/// answers in order, and has a lost connection's ledger fenced before it goes on.
+/// Keeps `commands`, which go on `link`, from passing abandoned writes to their keys.
 fn wait_for_abandoned<'f>(
     call: &'f mut Call<'_>,
     node: &'f Node,
@@ -286,26 +295,42 @@ fn wait_for_abandoned<'f>(
 ) -> BoxFuture<'f, Result<(), Unanswered>> {
     Box::pin(async move {
         for entry in node.abandoned.ahead_of(link, commands) {
-            // A lane takes only transactions, so it gets an empty one.
-            let is_main = Arc::ptr_eq(&entry.link, &node.link);
-            let ping = [Command::new([&b"PING"[..]])];
-            let request = if is_main {
-                Request::of(&ping, &Way::Read)
-            } else {
-                Request::of(&[], &Way::Native)
-            };
-            let encode = |out: &mut Payload| request.encode(out, node, &*call.pool.scripts);
-            let terms = call.terms(node, &request);
-            // Any ending but the deadline shows that the connection has answered or is gone.
-            let (_, now) = entry.link.submit(terms, own_waker().await, encode)?.await;
-            call.latest = now;
-            if now >= call.deadline {
-                return Err(not_sent(Cause::Deadline));
-            }
+            catch_up(call, node, &entry.link).await?;
             node.abandoned.forget(&entry);
         }
         Ok(())
     })
+}
+
+/// Lets this task's calls on the main link go, once the `lane` has answered its earlier writes.
+///
+/// Each of those calls does this, so none depends on a future that may be dropped or left unpolled.
+fn open_gate<'f>(call: &'f mut Call<'_>, node: &'f Node, lane: LaneUse<'f>) -> BoxFuture<'f, ()> {
+    Box::pin(async move {
+        // If not, the attempt behind the gate is ending for the same reason.
+        if catch_up(call, node, lane.link()).await.is_ok() {
+            lane.caught_up();
+            node.link.open(lane.gate);
+        }
+    })
+}
+
+/// Returns when all that is on `link` now has run, or never will. A link answers in order, and has a
+/// lost connection's ledger fenced before it goes on.
+async fn catch_up(call: &mut Call<'_>, node: &Node, link: &Arc<Link>) -> Result<(), Unanswered> {
+    let ping = [Command::new([&b"PING"[..]])];
+    let request = if Arc::ptr_eq(link, &node.link) {
+        Request::of(&ping, &Way::Read)
+    } else {
+        // A lane takes only transactions, so it gets an empty one.
+        Request::of(&[], &Way::Native)
+    };
+    let encode = |out: &mut Payload| request.encode(out, node, &*call.pool.scripts);
+    let terms = call.terms(node, &request);
+    // Any ending but the deadline shows that the connection has answered or is gone.
+    let (_, now) = link.submit(terms, own_waker().await, encode)?.await;
+    call.latest = now;
+    if now >= terms.deadline { Err(not_sent(Cause::Deadline)) } else { Ok(()) }
 }
 
 /// Asks the breaker to let the attempt through. The probe of an outage always gets through.

@@ -37,6 +37,7 @@ pub(super) fn plan<'a>(
     match plan::next(commands, &call.allowed(&node.server)).1 {
         _ if node.server.outages.any() => None,
         Way::Wait => None,
+        Way::Native if node.lane_would_pass() => None,
         // That is a fallback, which is counted or refused.
         Way::Bare if call.protects() => None,
         way => Some((node, way)),

@@ -398,6 +398,7 @@ impl<'a> Call<'a> {
             lua: protects && !env.config.shuns_lua && !suspended.has(Means::Lua),
             native: protects && !suspended.has(Means::Native) && !server.role.is_replica(),
             witnesses: suspended.allow_witnesses(),
+            spares_lua: true,
             slots: server.has_slots().then_some(slot::slot),
             insists: env.settings.insists() && !self.options.unguarded,
             resp3: env.connector.resp3,

@@ -138,6 +138,10 @@ impl<'s, 'c> Sequence<'s, 'c> {
         // The ledger would have to be on both nodes of a slot that is migrating.
         allowed.native &= !self.no_native && !target.asking;
         let (mut count, mut way) = plan::next(&open[..most], &allowed);
+        if matches!(way, Way::Native) && node.lane_would_pass() {
+            allowed.spares_lua = false;
+            (count, way) = plan::next(&open[..most], &allowed);
+        }
         if count > 1 && node.server.routed && self.only.is_none() {
             // They were put together by an earlier map.
             let router = &call.pool.router;

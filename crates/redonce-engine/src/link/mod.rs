@@ -119,9 +119,21 @@ impl Link {
 
     /// Queues an attempt for the task of `waker`, with the payload that `encode` fills. That task
     /// must await it at once.
-    #[inline(always)]
     pub(crate) fn submit(
         self: &Arc<Self>,
+        terms: Terms,
+        waker: Waker,
+        encode: impl FnOnce(&mut Payload),
+    ) -> Result<Attempt<'_>, Unanswered> {
+        self.submit_behind(None, terms, waker, encode)
+    }
+
+    /// The same, but with a `gate` it is sent only once that is [opened](Self::open), and may be
+    /// awaited later.
+    #[inline(always)]
+    pub(crate) fn submit_behind(
+        self: &Arc<Self>,
+        gate: Option<u64>,
         terms: Terms,
         waker: Waker,
         encode: impl FnOnce(&mut Payload),
@@ -130,12 +142,23 @@ impl Link {
         if state.life == Life::Aborted {
             return Err(Fate::NotRun(Cause::Closed.into(), Price::Never).into());
         }
-        let ticket = Some(state.session.submit(terms, waker, encode));
+        let ticket = state.session.submit(terms, waker, encode);
+        if let Some(gate) = gate {
+            state.session.put_behind(gate, ticket);
+        }
         self.drive(state);
-        Ok(Attempt { link: self, ticket, polled: false })
+        Ok(Attempt { link: self, ticket: Some(ticket), polled: gate.is_some() })
     }
 
-    /// The same for a batch that was lost on another connection, which it settles.
+    pub(crate) fn open(&self, gate: u64) {
+        self.signal(|state| state.session.open(gate));
+    }
+
+    pub(crate) fn has_attempt_of(&self, task: u64) -> bool {
+        self.state.lock().session.has_attempt_of(task)
+    }
+
+    /// Queues a batch that was lost on another connection, which it settles.
     pub(crate) fn adopt(
         self: &Arc<Self>,
         lost: LostBatch<Reason>,

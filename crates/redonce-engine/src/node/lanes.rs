@@ -2,15 +2,20 @@
 //!
 //! Such a connection has one transaction in flight, and can carry nothing else. So there are a few,
 //! and each dials only once those before it are busy.
+//!
+//! A task's calls keep their order, as on a single connection. Its further transactions take the lane
+//! that it is on, and its calls on the main link stand behind a *gate* until that lane has answered.
 
 use std::{
+    collections::hash_map::Entry,
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use redonce_core::{
@@ -40,6 +45,22 @@ const PERSISTENT: u32 = 3;
 pub(crate) struct Lanes {
     all: [Lane; LANES_FOR_SLOTS],
     failures: Arc<Failures>,
+    tasks: Mutex<Tasks>,
+    /// Whether there are any, so that a small call takes no lock.
+    has_tasks: AtomicBool,
+}
+
+/// The tasks that have attempts on a lane.
+#[derive(Default)]
+struct Tasks {
+    by_number: HashMap<u64, TaskOnLane>,
+    last_gate: u64,
+}
+
+struct TaskOnLane {
+    lane: usize,
+    gate: u64,
+    uses: usize,
 }
 
 /// The dials that have failed since one succeeded.
@@ -71,17 +92,43 @@ struct Lane {
 }
 
 /// Counts an attempt on its lane until it is dropped.
-pub(crate) struct LaneUse<'a>(&'a Lane);
+pub(crate) struct LaneUse<'a> {
+    lanes: &'a Lanes,
+    lane: &'a Lane,
+    task: u64,
+    /// What its task's calls on the main link stand behind.
+    pub(crate) gate: u64,
+}
 
 impl<'a> LaneUse<'a> {
     pub(crate) fn link(&self) -> &'a Arc<Link> {
-        &self.0.link
+        &self.lane.link
+    }
+
+    /// The lane has answered all that its task had sent, so no later call need stand behind the gate.
+    pub(crate) fn caught_up(&self) {
+        self.forget_task_if(|_| true);
+    }
+
+    fn forget_task_if(&self, is_done: impl FnOnce(&mut TaskOnLane) -> bool) {
+        let tasks = &mut self.lanes.tasks.lock().by_number;
+        if let Entry::Occupied(mut entry) = tasks.entry(self.task)
+            && entry.get().gate == self.gate
+            && is_done(entry.get_mut())
+        {
+            entry.remove();
+            self.lanes.has_tasks.store(!tasks.is_empty(), Relaxed);
+        }
     }
 }
 
 impl Drop for LaneUse<'_> {
     fn drop(&mut self) {
-        self.0.attempts.fetch_sub(1, Relaxed);
+        self.lane.attempts.fetch_sub(1, Relaxed);
+        self.forget_task_if(|task| {
+            task.uses -= 1;
+            task.uses == 0
+        });
     }
 }
 
@@ -97,7 +144,7 @@ impl Lanes {
             let host = LaneHost { server, main, failures, is_first: at == 0 };
             Lane { link: Link::new(Arc::new(host), settings.clone()), attempts: 0.into() }
         });
-        Self { all, failures }
+        Self { all, failures, tasks: Mutex::default(), has_tasks: false.into() }
     }
 
     /// Whether none is connected, and the server keeps refusing new ones.
@@ -105,15 +152,42 @@ impl Lanes {
         self.failures.count.load(Relaxed) >= PERSISTENT && !self.links().any(|it| it.is_connected())
     }
 
-    /// The first of those with the fewest attempts. After a failed dial, the connected come first.
-    pub(crate) fn enter(&self, by_slot: bool) -> LaneUse<'_> {
-        let lanes = &self.all[..if by_slot { LANES_FOR_SLOTS } else { LANES }];
+    /// The lane that `task` is on, or else the first of those with the fewest attempts. After a failed
+    /// dial, the connected come first. Where each slot costs a round trip, one lane would be too slow.
+    pub(crate) fn enter(&self, by_slot: bool, task: u64) -> LaneUse<'_> {
         let is_wary = self.failures.are_recent();
-        let cost =
-            |lane: &&Lane| (is_wary && !lane.link.is_connected(), lane.attempts.load(Relaxed));
-        let lane = lanes.iter().min_by_key(cost).unwrap_or(&self.all[0]);
+        let cost = |&at: &usize| {
+            let lane = &self.all[at];
+            (is_wary && !lane.link.is_connected(), lane.attempts.load(Relaxed))
+        };
+        let best = (0..if by_slot { LANES_FOR_SLOTS } else { LANES }).min_by_key(cost).unwrap_or(0);
+        let Tasks { by_number, last_gate } = &mut *self.tasks.lock();
+        let on = by_number.entry(task).or_insert_with(|| {
+            *last_gate += 1;
+            TaskOnLane { lane: best, gate: *last_gate, uses: 0 }
+        });
+        self.has_tasks.store(true, Relaxed);
+        self.take(if by_slot || is_wary { best } else { on.lane }, task, on)
+    }
+
+    /// The lane that `task` is on, if any.
+    #[inline]
+    pub(crate) fn follow(&self, task: u64) -> Option<LaneUse<'_>> {
+        if !self.has_tasks.load(Relaxed) {
+            return None;
+        }
+        self.tasks.lock().by_number.get_mut(&task).map(|on| self.take(on.lane, task, on))
+    }
+
+    pub(super) fn carry(&self, task: u64) -> bool {
+        self.tasks.lock().by_number.contains_key(&task)
+    }
+
+    fn take(&self, lane: usize, task: u64, on: &mut TaskOnLane) -> LaneUse<'_> {
+        let lane = &self.all[lane];
         lane.attempts.fetch_add(1, Relaxed);
-        LaneUse(lane)
+        on.uses += 1;
+        LaneUse { lanes: self, lane, task, gate: on.gate }
     }
 
     pub(super) fn links(&self) -> impl Iterator<Item = &Arc<Link>> {

@@ -26,6 +26,7 @@ use abandoned::AbandonedWrites;
 pub(crate) use borrowed::Borrowed;
 use connection_pool::ConnectionPool;
 use invalidations::InvalidationListener;
+pub(crate) use lanes::LaneUse;
 use lanes::Lanes;
 pub(crate) use limiter::{Limiter, Permit};
 pub(crate) use outage::{Outage, OutageSign, ProbeTurn};
@@ -46,6 +47,7 @@ use crate::{
     error::Unanswered,
     link::Link,
     net::says,
+    task,
 };
 
 /// The least time between two looks for a new primary: while writes wait for one, and otherwise.
@@ -95,6 +97,12 @@ impl Node {
             seeking: Upkeep::default(),
             server,
         })
+    }
+
+    /// Whether a write of this task could pass one of its earlier calls, if it went on a lane now.
+    pub(crate) fn lane_would_pass(&self) -> bool {
+        let task = task::current();
+        self.link.has_attempt_of(task) || (self.server.has_slots() && self.lanes.carry(task))
     }
 
     /// A dedicated connection.
