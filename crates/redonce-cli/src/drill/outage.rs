@@ -22,7 +22,12 @@ const OUTAGE: Duration = Duration::from_secs(3);
 const AFTER: Duration = Duration::from_millis(2600);
 
 pub(super) async fn run(stage: &Stage) -> anyhow::Result<Vec<Row>> {
-    try_join_all(Kind::ALL.map(|kind| endure(stage, kind))).await
+    // One after another, so that no client's retries take processor time from the next.
+    let mut rows = Vec::new();
+    for kind in Kind::ALL {
+        rows.push(endure(stage, kind).await?);
+    }
+    Ok(rows)
 }
 
 /// The server still accepts connections, as an overloaded one does, and drops every write.

@@ -71,12 +71,12 @@ impl Clock {
         self.next_probe = now + self.pauses.next().unwrap_or(LONGEST_PAUSE);
     }
 
-    /// When to ask again, unless a probe is due. A server that `needs_rest` gets only a last one,
-    /// before the calls give up.
-    pub fn poll_probe(&self, needs_rest: bool, now: Instant) -> Option<Instant> {
+    /// When to ask again, unless a probe is due. A server that `needs_rest` gets one only just before
+    /// the patience ends, or the first waiting call `gives_up`.
+    pub fn poll_probe(&self, needs_rest: bool, gives_up: Instant, now: Instant) -> Option<Instant> {
         if now < self.next_probe {
             Some(self.next_probe)
-        } else if needs_rest && now + LONGEST_PAUSE < self.patience_ends {
+        } else if needs_rest && now + LONGEST_PAUSE < gives_up.min(self.patience_ends) {
             Some(now + LONGEST_PAUSE / 4)
         } else {
             None
@@ -89,12 +89,12 @@ mod tests {
     use super::*;
 
     /// The times of the probes in a three-second outage, in milliseconds.
-    fn probes(needs_rest: bool) -> Vec<u128> {
+    fn probes(needs_rest: bool, gives_up: u64) -> Vec<u128> {
         let start = Instant::now();
         let (mut clock, mut now) = (Clock::new(start, Duration::from_secs(3), start), start);
         let mut times = Vec::new();
         while now < clock.patience_ends() {
-            match clock.poll_probe(needs_rest, now) {
+            match clock.poll_probe(needs_rest, start + Duration::from_millis(gives_up), now) {
                 Some(later) => now = later,
                 None => {
                     times.push((now - start).as_millis());
@@ -107,15 +107,17 @@ mod tests {
 
     #[test]
     fn probes_slow_down_to_a_few_a_second() {
-        let times = probes(false);
+        let times = probes(false, 3000);
         assert!(times[0] <= 25 && (15..=35).contains(&times.len()), "{times:?}");
         assert!(times.windows(2).all(|pair| pair[1] - pair[0] <= 201), "{times:?}");
     }
 
     #[test]
     fn a_server_that_needs_rest_is_probed_only_before_the_calls_give_up() {
-        let times = probes(true);
+        let times = probes(true, 60_000);
         assert!(times[0] >= 2800 && times.len() <= 4, "{times:?}");
+        let times = probes(true, 2000);
+        assert!((1800..2000).contains(&times[0]), "{times:?}");
     }
 
     #[test]

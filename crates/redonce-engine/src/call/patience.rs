@@ -64,7 +64,7 @@ pub(super) fn sit_out<'f>(
 
         let turn = turn.filter(|turn| Arc::ptr_eq(&turn.outage, &outage));
         let needs_rest = server.breaker.is_cooling() && !server.health.is_down();
-        let later = outage.poll_probe(needs_rest);
+        let later = outage.poll_probe(needs_rest, last_moment(call));
         match turn {
             Some(turn) if later.is_none() && clock::now() < last_moment(call) => {
                 call.keep_turn(turn);

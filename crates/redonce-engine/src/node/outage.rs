@@ -139,8 +139,8 @@ impl Outage {
     }
 
     /// When to ask again, unless a probe is due.
-    pub(crate) fn poll_probe(&self, needs_rest: bool) -> Option<Instant> {
-        self.clock.lock().poll_probe(needs_rest, clock::now())
+    pub(crate) fn poll_probe(&self, needs_rest: bool, gives_up: Instant) -> Option<Instant> {
+        self.clock.lock().poll_probe(needs_rest, gives_up, clock::now())
     }
 
     /// Waits until `time`, or until the outage is over.
