@@ -338,6 +338,24 @@ async fn a_login_that_is_slow_to_be_judged_is_not_told_to_load_a_key_that_redis_
 }
 
 #[tokio::test]
+async fn a_copy_does_not_answer_behind_a_command_that_has_brought_the_logins_refusal() {
+    let server = Server::builder().config("user ann on >pw ~* +@all").start();
+    let relay = Relay::to(&server).await;
+    let proxy = caching(&relay.url(), STEADY);
+    server.run("SET c:k row");
+    let mut earlier = proxy.client();
+    assert_eq!(earlier.ask("AUTH ann pw; GET c:k"), "+OK; $3 row");
+    server.run("ACL SETUSER ann <pw");
+
+    // The first check is given up after a second, and the next ones are as slow.
+    relay.inject_randomly(&[Fault::DelayReply(Duration::from_secs(2))], "ann", 1.0, 0);
+    let replies = proxy.client().ask("AUTH ann pw; INCR n; GET c:k");
+
+    assert!(replies.contains("WRONGPASS") && !replies.contains("row"), "{replies}");
+    assert!(relay.faults() > 0);
+}
+
+#[tokio::test]
 async fn a_read_that_is_held_for_an_unjudged_login_follows_the_verdict() {
     for (change, reply) in [("on", "$3 row"), ("<pw", "-WRONGPASS")] {
         let server = Server::builder().config("user ann on >pw ~* +@all").start();

@@ -11,6 +11,11 @@ use crate::command::{Class, Command, Flags, Spec};
 /// The names through which Lua reaches its globals. In a batch those hold the ledger's `KEYS`.
 const WAYS_OUT: [&[u8]; 7] =
     [b"_G", b"_ENV", b"getfenv", b"setfenv", b"load", b"loadstring", b"debug"];
+/// What scripts call the server. Some servers add their own name.
+const SERVER_NAMES: [&[u8]; 5] = [b"redis", b"server", b"valkey", b"keydb", b"redict"];
+/// Its functions that run no command.
+const HARMLESS: [&[u8]; 5] =
+    [b".error_reply(", b".status_reply(", b".sha1hex(", b".log(", b".LOG_"];
 
 /// A script's source. Until it is given a program of its own, it travels *inline*: a batch carries
 /// the source, and compiles it for that one run.
@@ -100,8 +105,14 @@ fn only_reads(source: &[u8]) -> bool {
         let spec = Spec::of(&[name]);
         spec.class == Class::Read && !spec.has(Flags::CONTAINER)
     };
-    let mut uses = names(source).filter(|(name, _)| matches!(*name, b"redis" | b"server"));
-    uses.all(|(_, after)| called_command(after).is_some_and(is_read))
+    names(source).all(|(name, after)| {
+        let uses_server = SERVER_NAMES.contains(&name)
+            || after.starts_with(b".call")
+            || after.starts_with(b".pcall");
+        !uses_server
+            || HARMLESS.iter().any(|function| after.starts_with(function))
+            || called_command(after).is_some_and(is_read)
+    })
 }
 
 /// The command of the `.call('NAME', …)` or `.pcall('NAME', …)` that `text` starts with.
@@ -164,7 +175,9 @@ mod tests {
             ("n = redis.call('GET', k) + server.pcall( \"llen\" , k)", true),
             ("redis.call('time') -- redis.call('del', k)", true),
             ("redis.call('get', k) redis.call('del', k)", false),
+            ("redis.log(redis.LOG_DEBUG, k) return redis.error_reply('no')", true),
             ("server.call('del', k)", false),
+            ("other.call('del', k)", false),
             ("redis.call('get' .. 'del', k)", false),
             ("redis.call(ARGV[1], k)", false),
             ("local call = redis.call call('get', k)", false),

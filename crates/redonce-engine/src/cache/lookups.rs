@@ -83,14 +83,15 @@ impl<'a> Lookups<'a> {
     }
 
     /// How long the first of those that are open would wait for a silent server before it loads. That
-    /// is no time if its server is known to be away.
+    /// is no time if it has a value, or its server is known to be away.
     pub fn patience(&self) -> Duration {
         let access = Access { is_barred: false, ..self.access };
         let patience = |want: &Want| {
             let is_away = access.is_away(&want.cache.redis_key(&want.key));
-            if is_away { Duration::ZERO } else { want.terms.patience }
+            if is_away || want.refreshes() { Duration::ZERO } else { want.terms.patience }
         };
-        self.wants.iter().filter(|want| want.is_open()).map(patience).min().unwrap_or_default()
+        let least = self.wants.iter().filter(|want| want.is_open()).map(patience).min();
+        least.unwrap_or_default().min(self.access.handle.deadline())
     }
 
     /// Has those that are open read Redis, now that their login is no longer barred from it.

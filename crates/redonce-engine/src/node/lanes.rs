@@ -167,7 +167,8 @@ impl Lanes {
             TaskOnLane { lane: best, gate: *last_gate, uses: 0 }
         });
         self.has_tasks.store(true, Relaxed);
-        self.take(if by_slot || is_wary { best } else { on.lane }, task, on)
+        let is_unreachable = is_wary && !self.all[on.lane].link.is_connected();
+        self.take(if by_slot || is_unreachable { best } else { on.lane }, task, on)
     }
 
     /// The lane that `task` is on, if any.

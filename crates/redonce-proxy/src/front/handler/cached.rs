@@ -28,6 +28,10 @@ impl Handler {
         let kind = |wanted| commands.iter().zip(served).filter(move |(_, is)| **is == wanted);
         let others: Vec<_> = kind(false).map(|(command, _)| command.clone()).collect();
         let mut others = self.call_past_cache(&others).await?.into_iter();
+        // Those have waited for the verdict on the login, which may be a no.
+        if others.len() > 0 {
+            self.check_verdict().await?;
+        }
 
         let keys: Vec<_> = kind(true).flat_map(|(command, _)| command.keys()).collect();
         let mut reads = self.connection.during(pin!(CacheReads::begin(cache, keys))).await?;

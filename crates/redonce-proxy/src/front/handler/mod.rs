@@ -234,13 +234,7 @@ impl Handler {
             if self.is_out_of_time() {
                 return Err(ConnectionEnd::Close);
             }
-            if self.backend.is_unjudged() {
-                let check = Box::pin(self.backend.check_verdict());
-                let verdict = self.connection.during(pin!(check)).await?;
-                if let Err(denial) = verdict {
-                    self.notify(Notice::Ended(frame::denial(denial)))?;
-                }
-            }
+            self.check_verdict().await?;
             let rest = &commands[done..];
             let started = keeps_top.then(|| now.unwrap_or_else(Instant::now));
             let count = match self.plain(rest) {
@@ -264,6 +258,18 @@ impl Handler {
         }
         // Requests that need no call would otherwise keep the thread from every other client.
         tokio::task::coop::consume_budget().await;
+        Ok(())
+    }
+
+    /// Ends a client that was let in unjudged, if it may no longer stay so.
+    async fn check_verdict(&mut self) -> Result<(), ConnectionEnd> {
+        if self.backend.is_unjudged() {
+            let check = Box::pin(self.backend.check_verdict());
+            let verdict = self.connection.during(pin!(check)).await?;
+            if let Err(denial) = verdict {
+                self.notify(Notice::Ended(frame::denial(denial)))?;
+            }
+        }
         Ok(())
     }
 
