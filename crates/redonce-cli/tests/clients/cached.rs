@@ -14,11 +14,12 @@ use crate::{
     sidecar::Sidecar,
 };
 
-/// No lease ends by itself here, and only the wait for a `brief:` key does. Nor is a server that is
+/// No lease or copy ends by itself here, and only the wait for a `brief:` key does. Nor is a server that is
 /// short of CPU taken for one that is down.
 const RULES: &str = "
     timeouts = { connect = '30s', command = '30s', deadline = '60s' }
     [[proxy.cached]]\nprefix = 'product:'\nlease = '10m'\nmax_wait = '10m'
+    outage_age = '10m'
     [[proxy.cached]]\nprefix = 'brief:'\nlease = '10m'\nmax_wait = '1s'";
 
 fn client_of(proxy: &Sidecar, program: &str, script: &str) -> Command {
@@ -57,6 +58,20 @@ impl Herd {
         [0, 1].map(|proxy| self.answer(proxy).unwrap() + self.answer(proxy + 2).unwrap())
     }
 
+    /// Returns when each proxy has a copy of `key`. A read leaves none if it goes untracked on a busy
+    /// machine, or if word of a change overtakes it.
+    async fn await_copies(&self, key: &str) {
+        for proxy in &self.proxies {
+            let before = proxy.metric("redonce_cache_near_hits");
+            eventually("it has a near copy", || {
+                // As the same login as redis-py, whose copies these are.
+                proxy.client().ask(&format!("HELLO 3; GET {key}"));
+                proxy.metric("redonce_cache_near_hits") > before
+            })
+            .await;
+        }
+    }
+
     fn metric(&self, name: &str) -> u64 {
         self.proxies.iter().map(|proxy| proxy.metric(name)).sum()
     }
@@ -68,21 +83,13 @@ async fn a_thousand_plain_callers_load_a_key_once_and_a_known_one_never_in_an_ou
     let mut herd = Herd::start(&server);
     assert_eq!(herd.loads("product:1", "stores").iter().sum::<u64>(), 1);
 
-    // On a busy machine a read may go untracked, and leave no near copy.
-    for proxy in &herd.proxies {
-        let before = proxy.metric("redonce_cache_near_hits");
-        eventually("it has a near copy", || {
-            // As the same login as redis-py, whose copies these are.
-            proxy.client().ask("HELLO 3; GET product:1");
-            proxy.metric("redonce_cache_near_hits") > before
-        })
-        .await;
-    }
+    herd.await_copies("product:1").await;
     let before = herd.metric("redonce_cache_invalidations");
     server.run("PEXPIRE product:1 1");
     eventually("it has expired", || herd.metric("redonce_cache_invalidations") == before + 2).await;
     assert_eq!(herd.loads("product:1", "stores").iter().sum::<u64>(), 1);
 
+    herd.await_copies("product:1").await;
     server.kill();
     assert_eq!(herd.loads("product:1", "stores"), [0, 0]);
     assert_eq!(herd.loads("product:2", "stores"), [1, 1]);
