@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use redonce_core::{ledger::Proof, pop::Job};
+use redonce_core::{ledger::RanBatch, pop::Job};
 use tokio::sync::RwLock;
 
 use crate::observe::Observer;
@@ -19,8 +19,10 @@ use crate::observe::Observer;
 pub(crate) struct Taken {
     pub(crate) job: Job,
     pub(crate) expiry: Option<Instant>,
-    /// Set where too few replicas had its pop, so that a failover may return the job by itself.
-    pub(crate) unconfirmed: Option<Arc<Proof>>,
+    /// The batch of its pop. A failover that loses this has returned the job by itself.
+    pub(crate) batch: Option<Arc<RanBatch>>,
+    /// Whether its pop waited for replicas in vain.
+    pub(crate) is_unconfirmed: bool,
 }
 
 /// Counts what became of one abandoned pop, when it is dropped. So each lost job is logged.

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::{BatchId, Guard, IdRequest, Ledger, ServerId};
 use crate::{command::whole_number, resp};
 
-/// A batch that has run, for callers who wait until replicas have it.
+/// A batch that has run, for callers who will ask whether another server has it.
 #[derive(Debug)]
 pub struct RanBatch {
     /// Its ledger.
@@ -98,6 +98,11 @@ impl Proof {
     /// Whether the server has the writes, by its reply to the audit or to a fence. An error says neither.
     pub fn holds(&self, reply: &Bytes) -> Option<bool> {
         resp::error_text(reply).is_none().then(|| Self::count_in(reply).unwrap_or(0) >= self.count)
+    }
+
+    /// Whether that reply shows a ledger that ends before the writes. A count starts at 1.
+    pub fn is_lacking_in(&self, reply: &Bytes) -> bool {
+        Self::count_in(reply).is_some_and(|count| (1..self.count).contains(&count))
     }
 
     /// The ledger's count in such a reply, if the server has the ledger.

@@ -86,9 +86,11 @@ pub struct Payload {
     pub divisible: bool,
     /// How many of a guarded item's commands are writes.
     pub writes: u32,
-    /// Set if its caller goes on to wait for replicas, to learn in which batch it ran. That caller
-    /// then counts its `writes` as acknowledged, and the session does not.
+    /// Set if its caller wants to learn in which batch it ran.
     pub ran_in: Option<Arc<OnceLock<Arc<RanBatch>>>>,
+    /// Whether that caller goes on to wait for replicas. Its ledger is then kept until its deadline,
+    /// and the caller counts its `writes` as acknowledged, where otherwise the session does.
+    pub waits_for_replicas: bool,
     /// Where a large item's bytes have moved, once it was sent.
     shared: Option<Bytes>,
 }
@@ -273,6 +275,7 @@ impl<C: Clone, R: From<Symptom>> Attempts<C, R> {
         (*program, *keys_slot, *scripted, *divisible, *shared) = (None, None, false, false, None);
         (slot.payload.publishes, slot.payload.alone) = (false, false);
         (slot.payload.task, slot.payload.writes, slot.payload.ran_in) = (0, 0, None);
+        slot.payload.waits_for_replicas = false;
         (slot.stage, slot.caller, slot.met) = (Stage::Over, None, None);
         self.free.push(ticket.index);
         slot.ending.take()
@@ -312,7 +315,7 @@ impl<C: Clone, R: From<Symptom>> Attempts<C, R> {
         let Some(ran_in) = &slot.payload.ran_in else { return Some(slot.payload.writes) };
         let new = || Arc::new(RanBatch::new(ledger, batch));
         ran_in.get_or_init(|| ran.get_or_insert_with(new).clone());
-        Some(0)
+        Some(if slot.payload.waits_for_replicas { 0 } else { slot.payload.writes })
     }
 
     pub(super) fn recall(&mut self, ticket: Ticket, reason: R) -> bool {

@@ -82,7 +82,7 @@ impl Slicer {
                     if asking {
                         connection.send_asking(out, now);
                     }
-                    if slot.payload.ran_in.is_some() {
+                    if slot.payload.waits_for_replicas {
                         connection.ledger_state.keep_for(slot.terms.deadline - now);
                     }
                 }

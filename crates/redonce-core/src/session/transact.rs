@@ -43,7 +43,7 @@ pub(super) fn fill<C: Clone, R: Clone + From<Symptom>>(
         }
         // A slot's atomic migration can drop what follows a script: see `ledger/native.rs`.
         let is_last = attempt.payload.alone || (attempt.payload.scripted && slot.is_some());
-        if attempt.payload.ran_in.is_some() {
+        if attempt.payload.waits_for_replicas {
             connection.ledger_state.keep_for(attempt.terms.deadline - now);
         }
         let item = attempt.payload.share();

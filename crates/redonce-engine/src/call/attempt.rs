@@ -47,7 +47,7 @@ pub(super) struct Request<'a> {
     pub(super) extras: Option<&'a Extras<'a>>,
 }
 
-/// What only transactions, idempotent calls and those that wait for replicas need.
+/// What only transactions, idempotent calls, pops and calls that wait for replicas need.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Extras<'a> {
     /// Puts `MULTI` before bare commands, and these after them.
@@ -56,6 +56,8 @@ pub(super) struct Extras<'a> {
     pub(super) local_keys: &'a [&'a [u8]],
     /// See [`Payload::ran_in`].
     pub(super) ran_in: Option<&'a Arc<OnceLock<Arc<RanBatch>>>>,
+    /// See [`Payload::waits_for_replicas`].
+    pub(super) waits_for_replicas: bool,
     /// One more request behind bare commands, as RESP.
     pub(super) trailer: &'a [u8],
 }
@@ -119,8 +121,9 @@ impl<'a> Request<'a> {
                 commands.len() + closers.len() + closers.len().min(1)
             }
         };
-        if let Some(Extras { ran_in, trailer, .. }) = self.extras {
+        if let Some(Extras { ran_in, waits_for_replicas, trailer, .. }) = self.extras {
             payload.ran_in = ran_in.cloned();
+            payload.waits_for_replicas = *waits_for_replicas;
             payload.bytes.extend_from_slice(trailer);
             payload.replies += usize::from(!trailer.is_empty());
         }
@@ -284,6 +287,25 @@ pub(super) async fn send(
         }
         Err(unanswered) => Err(unanswered),
     }
+}
+
+/// The same, which also gives the batch that the request ran in, if it was protected.
+pub(super) async fn send_and_trace(
+    call: &mut Call<'_>,
+    node: &Node,
+    request: Request<'_>,
+) -> Result<(Bytes, Option<Arc<RanBatch>>), Unanswered> {
+    let ran_in = Arc::new(OnceLock::new());
+    let extras = Extras {
+        ran_in: Some(&ran_in),
+        waits_for_replicas: call.options.replicas > 0,
+        ..request.extras.copied().unwrap_or_default()
+    };
+    let replies = send(call, node, &Request { extras: Some(&extras), ..request }).await?;
+    if let Some(recall) = &call.options.recall {
+        recall.ran_in(ran_in.get().cloned());
+    }
+    Ok((replies, ran_in.get().cloned()))
 }
 
 /// Keeps `commands`, which go on `link`, from passing abandoned writes to their keys.

@@ -166,12 +166,13 @@ async fn run_detached(
         }
     }
     let unconfirmed = options.recall.as_ref().and_then(|recall| recall.take_unconfirmed());
-    let (reason, unconfirmed) = unconfirmed.unzip();
-    let answer = match reason {
+    let batch = options.recall.as_ref().and_then(|recall| recall.take_batch());
+    let is_unconfirmed = unconfirmed.is_some();
+    let answer = match unconfirmed {
         Some(reason) => Err(with_server(&pool, &plain, |server| call.end(reason, true, server))),
         None => answer,
     };
-    (answer, job.map(|job| Taken { job, expiry, unconfirmed }))
+    (answer, job.map(|job| Taken { job, expiry, batch, is_unconfirmed }))
 }
 
 /// The server's objection to the command `name` itself, and not to its key.

@@ -88,6 +88,10 @@ impl PutBack {
 
     fn add(&self, taken: Taken, mut report: PutBackReport) {
         let settings = &self.running.pool().env.settings;
+        if let Some(batch) = &taken.batch {
+            // After a failover, the next try must still find it.
+            batch.ledger.tally().keep_for(2 * LONGEST_PAUSE);
+        }
         let mut jobs = self.queue.jobs.lock();
         if jobs.len() < settings.max_waiting.max(settings.max_in_flight as usize) {
             jobs.insert(self.number, (taken, report));
@@ -132,16 +136,19 @@ async fn write_first(pool: &Pool, open: &mut VecDeque<Open>) -> Result<(), &'sta
     let settings = &pool.env.settings;
     // As long as the ledger is sure to say whether they ran.
     let mut options = Options { deadline: settings.ledger_ttl() / 2, ..Options::of(settings) };
-    if open.iter().any(|job| job.taken.unconfirmed.is_some()) {
-        // A failover may undo such a pop, so the job goes to this primary or is looked into again.
+    if open.iter().any(|job| job.taken.is_unconfirmed) {
         options.replicas = 0;
-        options.set_max_retries(0);
-        options.set_impatient();
-        drop_those_never_popped(pool, open).await?;
     }
+    // A failover may undo a pop, so its job goes to this primary or is looked into again.
+    options.set_max_retries(0);
+    options.set_impatient();
+    let popped = drop_those_never_popped(pool, open).await?;
     // The next job must follow all parts of this one.
     let has_more = open.iter().position(|it| it.done + 1 < it.taken.job.parts());
-    let count = has_more.map_or(open.len(), |at| at + 1).min(JOBS_AT_ONCE);
+    let count = has_more.map_or(open.len(), |at| at + 1).min(popped);
+    if count == 0 {
+        return Ok(());
+    }
     let jobs: Vec<_> = open.drain(..count).collect();
 
     let left = |job: &Open| Some(job.taken.expiry?.saturating_duration_since(clock::now()));
@@ -168,37 +175,50 @@ async fn write_first(pool: &Pool, open: &mut VecDeque<Open>) -> Result<(), &'sta
     result
 }
 
-/// Takes out of the `open` jobs those whose unconfirmed pop the present primary does not have.
+/// Takes out of the first `open` jobs those whose pop the present primary does not have, and says how
+/// many of them are left. Where no ledger tells, a pop counts as there unless it was unconfirmed.
 async fn drop_those_never_popped(
     pool: &Pool,
     open: &mut VecDeque<Open>,
-) -> Result<(), &'static str> {
+) -> Result<usize, &'static str> {
     let end = clock::after(clock::now(), pool.env.settings.deadline);
     let find = async |job: &Open| {
-        let Some(proof) = &job.taken.unconfirmed else { return Finding::Confirmed };
+        let Some(batch) = &job.taken.batch else { return Finding::Confirmed };
         let Some(node) = pool.router.primary_now(pool.router.slot_of_key(&job.taken.job.key))
         else {
             return Finding::Interrupted;
         };
-        let finding = clock::until(end, node.replicas.ask(0, Some(proof.clone()))).await;
-        finding.unwrap_or(Finding::Interrupted)
+        let finding = async {
+            if job.taken.is_unconfirmed {
+                node.replicas.ask(0, Some(batch.proof.clone())).await
+            } else if node.link.lacks(&batch.proof).await {
+                Finding::Lacking
+            } else {
+                Finding::Confirmed
+            }
+        };
+        clock::until(end, finding).await.unwrap_or(Finding::Interrupted)
     };
-    let findings = join_all(open.iter().map(find).collect::<Vec<_>>()).await;
-    let mut result = Ok(());
-    for (mut job, finding) in std::mem::take(open).into_iter().zip(findings) {
+    let jobs: Vec<_> = open.drain(..open.len().min(JOBS_AT_ONCE)).collect();
+    let findings = join_all(jobs.iter().map(find).collect::<Vec<_>>()).await;
+    let (mut result, mut kept) = (Ok(()), 0);
+    for (mut job, finding) in jobs.into_iter().zip(findings).rev() {
         match finding {
-            Finding::Confirmed => open.push_back(job),
+            Finding::Confirmed => {
+                kept += 1;
+                open.push_front(job);
+            }
             Finding::Lacking => job.report.result = Ok(false),
             Finding::Untold => {
                 job.report.result = Err("the new primary can't tell if it was popped")
             }
             _ => {
                 result = Err(Cause::Unavailable.text());
-                open.push_back(job);
+                open.push_front(job);
             }
         }
     }
-    result
+    result.map(|()| kept)
 }
 
 fn obstacle(answer: Option<CommandResult>) -> Option<Obstacle> {

@@ -1,10 +1,6 @@
 //! Holds back the answer to a write until as many replicas have it as its caller wants.
 
-use std::{
-    borrow::Cow,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -31,10 +27,11 @@ use crate::{
 
 const SHARDED: &str = "`replicas` is set, and the endpoint spreads keys over several servers";
 
-/// Whether an attempt at `request` has to wait for replicas.
+/// Whether an attempt at `request` has to wait for replicas, or is a pop. A failover matters to a pop
+/// in any case, since its job may have to be put back.
 #[inline(always)]
 pub(super) fn is_wanted(call: &Call<'_>, request: &Request<'_>) -> bool {
-    call.options.replicas > 0
+    (call.options.replicas > 0 || call.options.recall.is_some())
         && !matches!(request.way, Way::Read)
         && request.commands.iter().any(changes_data)
 }
@@ -48,31 +45,29 @@ pub(super) fn send<'f>(
     Box::pin(async move {
         if !is_wanted(call, &request) {
             return attempt::send(call, node, &request).await;
+        } else if call.options.replicas == 0 {
+            return Ok(attempt::send_and_trace(call, node, request).await?.0);
         }
         prepare(call, node, request.commands).await?;
         if matches!(request.way, Way::Bare) {
             return Box::pin(send_bare(call, node, request)).await;
         }
-        let ran_in = Arc::new(OnceLock::new());
-        let extras =
-            Extras { ran_in: Some(&ran_in), ..request.extras.copied().unwrap_or_default() };
-        let replies =
-            attempt::send(call, node, &Request { extras: Some(&extras), ..request }).await?;
+        let (replies, ran) = attempt::send_and_trace(call, node, request).await?;
         let is_void =
             took_nothing(call, &request, &replies) || was_refused(call, &request, &replies);
-        let Some(ran) = ran_in.get().filter(|_| !is_void) else {
+        let Some(ran) = ran.filter(|_| !is_void) else {
             return Ok(replies);
         };
         if let Some(recall) = &call.options.recall {
             recall.has_run();
         }
-        match (confirm_batch(call, node, request.commands, ran).await, &call.options.recall) {
+        match (confirm_batch(call, node, request.commands, &ran).await, &call.options.recall) {
             (Ok(()), _) => {
                 let writes = attempt::count_writes(request.commands);
                 ran.ledger.tally().acknowledge(ran.batch.number(), writes);
             }
             // Its caller needs the job, to put it back.
-            (Err(Fate::Unknown(reason)), Some(recall)) => recall.unconfirmed(reason, &ran.proof),
+            (Err(Fate::Unknown(reason)), Some(recall)) => recall.unconfirmed(reason),
             (Err(fate), _) => return Err(fate.into()),
         }
         Ok(replies)

@@ -160,7 +160,8 @@ impl Audit {
         if self.occasion != Occasion::Superseded && !self.has_another_server().await {
             return;
         }
-        let reads: Vec<_> = self.ledgers.iter().map(|(proof, _)| self.count_of(proof)).collect();
+        let count_of = async |proof| Proof::count_in(&self.link.read_ledger(proof).await?);
+        let reads: Vec<_> = self.ledgers.iter().map(|(proof, _)| count_of(proof)).collect();
         let counts = join_all(reads).await;
         let tallies = losses.take(&self, counts);
         let since = self.suspected.checked_sub(MEMORY);
@@ -178,22 +179,29 @@ impl Audit {
         };
         let (key, mut request) = (self.link.host.new_key(None).unwrap_or_default(), Vec::new());
         who.write(&mut request, &key);
-        let Some(identity) = self.ask(&key, &request).await else { return false };
+        let Some(identity) = self.link.ask_holder(&key, &request).await else { return false };
         self.ledgers.retain(|(proof, _)| !proof.was_acknowledged_by(&identity));
         !self.ledgers.is_empty()
     }
+}
 
-    async fn count_of(&self, proof: &Proof) -> Option<u64> {
+impl Link {
+    /// Whether the ledger of `proof` shows that its present server does not have those writes.
+    pub(crate) async fn lacks(self: &Arc<Self>, proof: &Proof) -> bool {
+        self.read_ledger(proof).await.is_some_and(|reply| proof.is_lacking_in(&reply))
+    }
+
+    async fn read_ledger(self: &Arc<Self>, proof: &Proof) -> Option<Bytes> {
         let mut request = Vec::new();
         proof.write_audit(&mut request);
-        Proof::count_in(&self.ask(proof.key(), &request).await?)
+        self.ask_holder(proof.key(), &request).await
     }
 
     /// Asks the server that has `key` now, until it says neither "not here" nor "not now". It gives
     /// up when the ledgers may have expired.
-    async fn ask(&self, key: &[u8], request: &[u8]) -> Option<Bytes> {
-        let (env, end, mut pace) = (self.link.host.env(), clock::now() + MEMORY, PACE);
-        let mut route = self.link.host.clone().ledger_route(&self.link, key);
+    async fn ask_holder(self: &Arc<Self>, key: &[u8], request: &[u8]) -> Option<Bytes> {
+        let (env, end, mut pace) = (self.host.env(), clock::now() + MEMORY, PACE);
+        let mut route = self.host.clone().ledger_route(self, key);
         while clock::now() < end && !env.closing.is_cancelled() {
             let (via, asking) = route.next();
             if let Ok(reply) = via.ask(Kind::Audit, asking, request).await {

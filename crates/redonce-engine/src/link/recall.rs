@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
-use redonce_core::{ledger::Proof, session::Ticket};
+use redonce_core::{ledger::RanBatch, session::Ticket};
 
 use super::{Attempt, Link};
 use crate::error::{Cause, Reason};
@@ -21,7 +21,9 @@ struct RecallState {
     recalled: Option<Cause>,
     /// Whether the latest attempt has run, and now waits for replicas.
     has_run: bool,
-    unconfirmed: Option<(Reason, Arc<Proof>)>,
+    /// The batch of the latest attempt that was answered.
+    batch: Option<Arc<RanBatch>>,
+    unconfirmed: Option<Reason>,
 }
 
 impl Recall {
@@ -40,6 +42,15 @@ impl Recall {
         }
     }
 
+    /// Notes the `batch` in which the latest attempt ran.
+    pub(crate) fn ran_in(&self, batch: Option<Arc<RanBatch>>) {
+        self.state.lock().batch = batch;
+    }
+
+    pub(crate) fn take_batch(&self) -> Option<Arc<RanBatch>> {
+        self.state.lock().batch.take()
+    }
+
     /// Notes that the latest attempt has its reply, which is held back until replicas have its writes.
     pub(crate) fn has_run(&self) {
         self.state.lock().has_run = true;
@@ -49,12 +60,12 @@ impl Recall {
         self.state.lock().has_run
     }
 
-    /// Notes why too few have, and what shows whether a server has those writes.
-    pub(crate) fn unconfirmed(&self, reason: Reason, proof: &Arc<Proof>) {
-        self.state.lock().unconfirmed = Some((reason, proof.clone()));
+    /// Notes why too few have.
+    pub(crate) fn unconfirmed(&self, reason: Reason) {
+        self.state.lock().unconfirmed = Some(reason);
     }
 
-    pub(crate) fn take_unconfirmed(&self) -> Option<(Reason, Arc<Proof>)> {
+    pub(crate) fn take_unconfirmed(&self) -> Option<Reason> {
         self.state.lock().unconfirmed.take()
     }
 

@@ -278,7 +278,7 @@ impl Replicas {
     ) -> Result<Option<Finding>, Finding> {
         if proof.holds(audit) == Some(true) {
             return Ok(None);
-        } else if Proof::count_in(audit).is_some() {
+        } else if proof.is_lacking_in(audit) {
             return Ok(Some(Finding::Lacking));
         }
         if identities.is_empty()

@@ -294,6 +294,37 @@ async fn a_job_that_a_failover_has_returned_is_not_put_back_as_well() {
 }
 
 #[tokio::test]
+async fn without_replicas_a_held_job_goes_to_the_new_primary_only_if_that_has_its_pop() {
+    for is_replicated in [false, true] {
+        let (logs, _guard) = capture_logs();
+        let service = Service::start().await;
+        let client = client(service.name.url(), patient);
+        let () = query(&client.with_replicas(1), "RPUSH jobs only").await.unwrap();
+        if !is_replicated {
+            service.replication.cut_off_replicas();
+        }
+        // The primary is full, so the job is still held when it dies.
+        service.primary.run("CONFIG SET maxmemory 1");
+        service.name.inject(Fault::SilenceReply, "LPOP");
+        let worker = spawn::<String>(&client, "LPOP jobs");
+        service.name.faults_reach(1).await;
+        worker.abort();
+        assert!(worker.await.unwrap_err().is_cancelled());
+        service.name.reset_open().await;
+        eventually("the job is held", || logs().contains("could not be put back yet")).await;
+        eventually("the replica follows", || has(&service.successor, "jobs") != is_replicated)
+            .await;
+
+        service.fail_over();
+
+        eventually("the pop is looked into", || client.stats().in_flight == 0).await;
+        assert_eq!(service.successor.query::<Vec<String>>("LRANGE jobs 0 -1"), ["only"]);
+        let stats = client.stats();
+        assert_eq!((stats.jobs_put_back, stats.jobs_lost), (is_replicated.into(), 0));
+    }
+}
+
+#[tokio::test]
 async fn where_wait_is_forbidden_a_write_is_refused_before_it_runs() {
     let server = Server::builder().config("user app on >secret ~* +@all -wait").start();
     let url = format!("redis://app:secret@{}", server.addr());
