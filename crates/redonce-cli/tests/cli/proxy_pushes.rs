@@ -73,6 +73,22 @@ fn a_subscriber_that_is_far_behind_loses_no_message_by_a_ping() {
 }
 
 #[test]
+fn the_server_has_ended_the_subscriptions_when_a_reset_or_quit_is_answered() {
+    for (end, reply) in [("RESET", "+RESET"), ("QUIT", "+OK")] {
+        let server = Server::start();
+        let proxy = Sidecar::start(&server.url(), PATIENT);
+        let mut subscriber = proxy.client();
+        subscriber.ask("SUBSCRIBE news; PSUBSCRIBE n*");
+
+        assert_eq!(subscriber.ask(end), reply);
+
+        assert_eq!(server.query::<i64>("PUBLISH news late"), 0);
+        // A close of the proxy's connection would end them too, but perhaps after the answer.
+        assert_eq!((server.calls("unsubscribe"), server.calls("punsubscribe")), (1, 1));
+    }
+}
+
+#[test]
 fn a_subscribe_that_the_acl_forbids_in_part_subscribes_to_nothing() {
     let server = Server::builder().config("user ann on >a resetchannels &open +@all").start();
     let proxy = Sidecar::start(&server.url(), PATIENT);

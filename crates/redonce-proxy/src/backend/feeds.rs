@@ -129,6 +129,12 @@ impl Feeds {
         StepResult { notices: self.leave(&[], state).await, ..Ok(reply).into() }
     }
 
+    /// The same for a `reply` that ends every subscription, so that no later `PUBLISH` counts one.
+    pub(super) async fn after_leaving(&mut self, reply: Bytes, state: &ClientState) -> StepResult {
+        let notices = self.leave(&state.subscriptions.all(), state).await;
+        StepResult { notices, ..Ok(reply).into() }
+    }
+
     /// Leaves `topics`, and gives the messages that a server would have sent before its reply.
     async fn leave(&mut self, topics: &[Topic], state: &ClientState) -> Vec<Notice> {
         let Some(subscriptions) = &mut self.subscriptions else { return Vec::new() };

@@ -253,10 +253,10 @@ impl Backend {
     ) -> Result<StepResult, Denial> {
         let answer = match step {
             Step::Answer(answer) => answer,
-            Step::Quit => return Ok(self.feeds.after_messages(OK, state).await),
+            Step::Quit => return Ok(self.feeds.after_leaving(OK, state).await),
             Step::Reset => {
                 let report =
-                    self.feeds.after_messages(Bytes::from_static(b"+RESET\r\n"), state).await;
+                    self.feeds.after_leaving(Bytes::from_static(b"+RESET\r\n"), state).await;
                 (self.admission, self.watcher) = (None, None);
                 self.feeds.clear();
                 state.reset();

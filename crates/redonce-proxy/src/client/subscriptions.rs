@@ -23,6 +23,14 @@ impl Subscriptions {
         self.topics[*kind as usize].contains(name)
     }
 
+    pub(crate) fn all(&self) -> Vec<Topic> {
+        let of = |kind| self.topics[kind as usize].iter().map(move |name| (kind, name.clone()));
+        [TopicKind::Channel, TopicKind::Pattern, TopicKind::Shard]
+            .into_iter()
+            .flat_map(of)
+            .collect()
+    }
+
     /// By [`TopicKind`].
     pub(super) fn counts(&self) -> [usize; 3] {
         self.topics.each_ref().map(BTreeSet::len)
