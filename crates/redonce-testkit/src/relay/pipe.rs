@@ -76,6 +76,9 @@ pub(super) async fn serve(mut client: TcpStream, shared: Arc<Shared>) {
         _ = resets.changed() => {}
         _ = work => {}
     }
+    // A close sends nothing while a process that another thread is starting has a copy of the socket.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::net::connect_unspec(&client);
     drop(client);
     shared.open.fetch_sub(1, SeqCst);
 }
