@@ -495,7 +495,8 @@ fn explore(seeds: u64, unfenced: Option<usize>, watched: u32) -> (Vec<String>, T
         world.run();
         falsehoods.extend(world.falsehoods().iter().map(|text| format!("seed {seed}: {text}")));
         for key in server.query::<Vec<String>>("KEYS ledger:*") {
-            assert!(server.query::<i64>(&format!("TTL {key}")) > 0, "seed {seed}");
+            // One that was given up has a short TTL, which may end just now.
+            assert_ne!(server.query::<i64>(&format!("TTL {key}")), -1, "seed {seed}: {key}");
         }
     }
     (falsehoods, tally)
