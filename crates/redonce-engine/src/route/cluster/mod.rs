@@ -203,6 +203,10 @@ impl Cluster {
                 && !Arc::ptr_eq(&former, &node)
             {
                 former.invalidations.distrust();
+                if !former.server.health.is_good() {
+                    // A failover, which a `WAIT` on the new owner must know of before the next map.
+                    self.env.lost_writes.note(clock::now());
+                }
             }
             self.refresh_soon();
         }
